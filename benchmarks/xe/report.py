@@ -31,7 +31,9 @@ def table(lines: list[Line], card: Card, most: int | None) -> Iterator[str]:
     for line in lines:
         counts: tuple[object, ...] = ("",) * 5
         if isinstance(line.demand, Demand) and line.demand.passes:
-            hot = max(line.demand.passes, key=lambda each: each.total * each.per_64_bytes)
+            passes = line.demand.passes
+            passes = [each for each in passes if each.loop.unit == "dpas"] or passes
+            hot = max(passes, key=lambda each: each.total * each.per_64_bytes)
             per_64, in_flight = f"{hot.per_64_bytes:.1f}", f"{hot.in_flight:.0f}"
             counts = (hot.rows or "", per_64, hot.loop.load_width, in_flight, hot.loop.unit)
         limits = line.demand.limits(CASES["poor"], card) if line.demand else {}

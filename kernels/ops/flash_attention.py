@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.op import Launch, Work, row_stride
 from xrun.kernels.ops.attention_inputs import AttentionInputs
@@ -16,6 +16,8 @@ _MOST_SUBGROUPS = 8
 # A sub-group has 256 registers. Sixteen queries take 16 for their scores, and 16 for each run of
 # sixteen channels that the sub-group sums.
 _MOST_VECTORS, _MOST_SUMS = 4, 8
+# The lines of keys that are loaded together. FP8's are half as long, and int4's hold two steps.
+_LINES_AT_ONCE = {"e4m3": 8, "e5m2": 8, "int8": 4, "int4": 2}
 # Twelve vectors of sums hide a multiply-add's latency, and fit in AVX2's sixteen registers.
 _TILED_ROWS, _TILED_QUERIES = 6, 48
 
@@ -31,14 +33,16 @@ def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Wo
         # These steps have few and fixed widths, so each gets a kernel with no spare queries.
         needed = divide_up(op.segment.widest * op.sharing, LANES)
         vectors = divide_up(needed, divide_up(needed, vectors))
+    teams = 2 if vectors == _MOST_VECTORS and own_runs > 1 else 1
     kernel = config.kernel(
         "flash_attention",
-        divide_up(runs, own_runs),
+        round_up(divide_up(runs, own_runs), teams),
         **op.pages.constants,
         kQueries=vectors * LANES,
         kSparse=op.picks is not None,
-        kLinesAtOnce=2 if vectors * own_runs >= _MOST_SUMS else 4,
-        kTilesAtOnce=2,
+        kTeams=teams,
+        kLinesAtOnce=_LINES_AT_ONCE.get(op.pages.kind, 4 * teams),
+        kTilesAtOnce=4 if op.pages.format.is_scaled else 2,
         kRegisters=256 if vectors * (own_runs + 1) > 3 else 128,
         kEmulated=config.emulates_dpas,
     )

@@ -1,15 +1,17 @@
 // Flash attention over a paged KV cache, on Xe2's matrix units. merge.cpp joins the splits of the context.
 // Lanes own queries, so the softmax needs no sum across lanes. For each chunk of its split, a work-group's
 // sub-groups take a tile each for the scores, and then kOwnRuns runs of sixteen channels each for the values.
+// With kTeams of 2, two sub-groups share a tile and score half of the queries each, which leaves registers for loads.
 // With kSparse, a span's context is the tiles in its rows' lists of `picks`, which differ only in their masks.
 #include "query_block.hpp"
 using Half = std::conditional_t<kSame<Cache, bfloat16>, bfloat16, float16>;
 using Factor = std::conditional_t<kIntegers, int8, Half>;  // the type in which keys and queries are multiplied
-using Line = Vec<CacheWord, kLanes>;
+using Line = Vec<uint32_t, kLanes * sizeof(CacheWord) / 4>;
 using Run = Vec<float, kLanes>;
 struct __attribute__((packed, aligned(8))) PartialRun { Run sums; };
 
 constexpr int kVectors = kQueries / kLanes, kOwnRuns = divide_up(kRuns, kSubgroups);
+constexpr int kTeamVectors = kVectors / kTeams, kChunkTiles = kSubgroups / kTeams;
 constexpr int kDepth = kIntegers ? 2 * kLanes : kLanes, kSteps = kPadded / kDepth;  // channels in a dpas
 constexpr int kLineSteps = kPack * kLanes / kDepth;
 constexpr float kCodeUnit = kSame<Cache, e4m3> ? 256.f : 1.f;  // what as_halves divides a code by
@@ -31,10 +33,16 @@ constexpr int kColumnWords = 8 * kLanes;
 INLINE Column load_column(const uint32_t* columns, int index) { return __builtin_bit_cast(Column, load_local<8>(columns + index * kColumnWords)); }
 INLINE void store_column(uint32_t* columns, int index, Column column) { store_local<8>(columns + index * kColumnWords, __builtin_bit_cast(Vec<uint32_t, 8>, column)); }
 
-// Keeps the compiler from delaying the loads above to their first use, which would leave only one in flight.
-INLINE void issue_loads() {
-  if constexpr (!kEmulated) __spirv_ControlBarrier(__spv::Scope::Subgroup, __spv::Scope::Subgroup, 0);
+// Returns true for any aligned address, but the compiler cannot foresee that. A branch on the result keeps the
+// loads above apart from their uses. Otherwise it reuses one load's registers for the next, and only one is in flight.
+INLINE bool issue_loads(const void* loaded) {
+  if constexpr (kEmulated) return true;
+  __spirv_ControlBarrier(__spv::Scope::Subgroup, __spv::Scope::Subgroup, 0);
+  return broadcast(uint32_t(uint64_t(loaded)), 0) != 1;
 }
+
+// How many of `count` loads to issue together: a divisor, if possible a large one. The emulation compiles faster with one.
+constexpr int at_once(int count, int most) { return kEmulated ? 1 : count % most ? at_once(count, most - 1) : most; }
 
 // Rounds sixteen values of at most 1 to Half. A tie in bfloat16 rounds away from zero, which saves instructions.
 INLINE Column half_column(Run values) {
@@ -56,26 +64,28 @@ INLINE Column query_column(const Run* runs, float gain) {
 // channel's tokens, across the lanes. The functions below give the line as two operands of eight rows.
 using RowPair = Vec<short, kLanes>;
 
-template <class Words16>
-INLINE RowPair as_bytes(Words16 line, int nibble) {
-  auto words = __builtin_bit_cast(Vec<uint32_t, kLanes / 2>, line);
-  UNROLL for (int at = 0; at < kLanes / 2; ++at) words[at] = code_bytes(words[at], nibble);
-  return __builtin_bit_cast(RowPair, words);
+template <class AnyLine>
+INLINE RowPair as_bytes(AnyLine line, int nibble) {
+  UNROLL for (int at = 0; at < kLanes / 2; ++at) line[at] = code_bytes(line[at], nibble);
+  return __builtin_bit_cast(RowPair, line);
 }
 
 template <class AnyLine>
 INLINE RowPair as_halves(AnyLine line, int part) {
-  RowPair rows;
   if constexpr (kIntegers) {
     // A byte in the low bits of the float16 for 1,024 adds to it, which converts two codes at a time.
-    const auto words = __builtin_bit_cast(Vec<uint32_t, kLanes / 2>, as_bytes(line, part / 2)) >> part % 2 * 8;
+    const auto words = __builtin_bit_cast(AnyLine, as_bytes(line, part / 2)) >> part % 2 * 8;
     const auto biased = __builtin_bit_cast(Vec<_Float16, kLanes>, (words & 0x00ff00ff) ^ 0x64806480);
-    rows = __builtin_bit_cast(RowPair, biased - _Float16(1024 + 128));
+    return __builtin_bit_cast(RowPair, biased - _Float16(1024 + 128));
+  } else if constexpr (kScaled) {
+    // FP8 becomes float16 by moving its bits.
+    const auto codes = __builtin_bit_cast(Vec<int8_t, kLanes>, line);
+    RowPair rows;
+    UNROLL for (int at = 0; at < kLanes; ++at) rows[at] = kSame<Cache, e4m3> ? codes[at] << 7 & 0xbf80 : codes[at] << 8;
+    return rows;
   } else {
-    UNROLL for (int at = 0; at < kLanes; ++at)
-      rows[at] = kSame<Cache, e4m3> ? int8_t(line[at]) << 7 & 0xbf80 : kSame<Cache, e5m2> ? line[at] << 8 : line[at];
+    return __builtin_bit_cast(RowPair, line);
   }
-  return rows;
 }
 
 template <class T>
@@ -86,22 +96,22 @@ INLINE void multiply(RowPair rows, Column column, Sums<T> (&sums)[2]) {
 
 template <class AnyLine = Line>
 INLINE void score_tile(Tile tile, const uint32_t* queries, Run* scores) {
-  Sums<Factor> sums[kVectors][2] = {};
+  Sums<Factor> sums[kTeamVectors][2] = {};
   const AnyLine* lines = reinterpret_cast<const AnyLine*>(tile.keys(first_lane()));
-  constexpr int kLines = kSteps / kLineSteps, kHeld = kLines % kLinesAtOnce || kEmulated ? 1 : kLinesAtOnce;
+  constexpr int kLines = kSteps / kLineSteps, kHeld = at_once(kLines, kLinesAtOnce);
   _Pragma("nounroll") for (int turn = 0; turn < kLines / kHeld; ++turn) {
     AnyLine held[kHeld];
     UNROLL for (int at = 0; at < kHeld; ++at) held[at] = lines[at * kLanes];
-    issue_loads();
+    if (!issue_loads(lines)) break;
     UNROLL for (int step = 0; step < kHeld * kLineSteps; ++step) {
       RowPair keys;
       if constexpr (kIntegers) keys = as_bytes(held[step / kLineSteps], step % kLineSteps);
       else keys = as_halves(held[step], 0);
-      UNROLL for (int v = 0; v < kVectors; ++v) multiply<Factor>(keys, load_column(queries, step * kVectors + v), sums[v]);
+      UNROLL for (int v = 0; v < kTeamVectors; ++v) multiply<Factor>(keys, load_column(queries, step * kVectors + v), sums[v]);
     }
     lines += kHeld * kLanes, queries += kHeld * kLineSteps * kVectors * kColumnWords;
   }
-  UNROLL for (int v = 0; v < kVectors; ++v)
+  UNROLL for (int v = 0; v < kTeamVectors; ++v)
     UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = sums[v][token / 8][token % 8];
 }
 
@@ -109,41 +119,44 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
        int heads, int kv_heads, int widest, int row_base, int splits, int table_stride, int page_tiles,
        int pick_stride, int first_position, int behind, int ahead, float scale) {
   LOCAL(uint32_t, queries, kSteps * kVectors * kColumnWords);
-  LOCAL(uint32_t, weights, kSubgroups * kVectors * kColumnWords);
-  LOCAL(uint32_t, shared, kSubgroups * 4 * kLanes);
+  LOCAL(uint32_t, weights, kChunkTiles * kVectors * kColumnWords);
+  LOCAL(uint32_t, shared, kChunkTiles * 4 * kLanes);
   LOCAL(uint32_t, bounds, kVectors * 4 * kLanes);  // each query's oldest and newest positions, and its row
   const QueryBlock block(spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
   if (!block.is_needed) return;
   const int own = broadcast(subgroup_id(), 0);  // The broadcast tells the compiler that all lanes agree.
+  const int member = own % kChunkTiles, team_first = kTeams > 1 ? own / kChunkTiles * kTeamVectors : 0;
   const auto query_of = [](int v) { return v * kLanes + first_lane(); };
-  // Joins each query's value over the sub-groups. A barrier must follow before the next call.
-  const auto reduce = [&](float* values, auto join) __attribute__((always_inline)) {
-    Vec<uint32_t, 4> words = 0;
-    UNROLL for (int v = 0; v < kVectors; ++v) words[v] = bits_of(values[v]);
-    store_local<4>(shared + own * 4 * kLanes, words);
+  const auto of_team = [&](const float* all, int v) { return kTeams > 1 && team_first ? all[kVectors - kTeamVectors + v] : all[v]; };
+  // Joins each query's value over its team, for all teams. A barrier must follow before the next call.
+  const auto reduce = [&](const float* values, float* all, auto join) __attribute__((always_inline)) {
+    Vec<uint32_t, 4 / kTeams> given = 0;
+    UNROLL for (int v = 0; v < kTeamVectors; ++v) given[v] = bits_of(values[v]);
+    store_local<4 / kTeams>(shared + (member * 4 + team_first) * kLanes, given);
     barrier();
-    UNROLL for (int other = 0; other < kSubgroups; ++other) {
-      words = load_local<4>(shared + other * 4 * kLanes);
-      UNROLL for (int v = 0; v < kVectors; ++v) values[v] = other ? join(values[v], from_bits(words[v])) : from_bits(words[v]);
+    UNROLL for (int other = 0; other < kChunkTiles; ++other) {
+      const auto words = load_local<4>(shared + other * 4 * kLanes);
+      UNROLL for (int v = 0; v < kVectors; ++v) all[v] = other ? join(all[v], from_bits(words[v])) : from_bits(words[v]);
     }
   };
 
   // Each query is divided by its largest channel, so that it fits float16 or int8 whatever its size.
-  float gains[kVectors];
-  const auto runs_of = [&](int v) { return reinterpret_cast<const Run*>(all_queries + block.index(query_of(v)) * kPadded); };
-  UNROLL for (int v = 0; v < kVectors; ++v) {
+  float gains[kTeamVectors], sizes[kVectors];
+  const auto runs_of = [&](int v) { return reinterpret_cast<const Run*>(all_queries + block.index(query_of(team_first + v)) * kPadded); };
+  UNROLL for (int v = 0; v < kTeamVectors; ++v) {
     gains[v] = 1e-30f;
-    _Pragma("nounroll") for (int run = own; run < kRuns; run += kSubgroups)
+    _Pragma("nounroll") for (int run = member; run < kRuns; run += kChunkTiles)
       UNROLL for (int at = 0; at < kLanes; ++at) gains[v] = most(gains[v], __builtin_elementwise_abs(runs_of(v)[run][at]));
   }
-  reduce(gains, most);
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    gains[v] /= kIntegers ? 127.f : 1.f;
-    _Pragma("nounroll") for (int step = own; step < kSteps; step += kSubgroups)
-      store_column(queries, step * kVectors + v, query_column(runs_of(v) + step * (kDepth / kLanes), 1.f / gains[v]));
+  reduce(gains, sizes, most);
+  UNROLL for (int v = 0; v < kTeamVectors; ++v) {
+    gains[v] = of_team(sizes, v) / (kIntegers ? 127.f : 1.f);
+    _Pragma("nounroll") for (int step = member; step < kSteps; step += kChunkTiles)
+      store_column(queries, step * kVectors + team_first + v, query_column(runs_of(v) + step * (kDepth / kLanes), 1.f / gains[v]));
     gains[v] *= scale * kLog2E * kCodeUnit;
-    const Vec<int, 4> limits = {block.oldest(query_of(v)), lesser(block.newest(query_of(v)), block.end - 1), block.row(query_of(v)), 0};
-    if (own == 0) store_local<4>(bounds + v * 4 * kLanes, __builtin_bit_cast(Vec<uint32_t, 4>, limits));
+    const int query = query_of(team_first + v);
+    const Vec<int, 4> limits = {block.oldest(query), lesser(block.newest(query), block.end - 1), block.row(query), 0};
+    if (member == 0) store_local<4>(bounds + (team_first + v) * 4 * kLanes, __builtin_bit_cast(Vec<uint32_t, 4>, limits));
   }
   barrier();
 
@@ -154,12 +167,12 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   const auto tile_at = [&](int position) { return pages.tile(kSparse ? (unsigned(pick(0, position)) >> 16) * kLanes : readable(position)); };
   // Every query sees the positions from `open_from` to `open_to`, so their tiles need no mask.
   const int open_from = block.oldest(kQueries - 1), open_to = lesser(block.newest(0), block.end - 1);
-  float peaks[kVectors], masses[kVectors] = {};
+  float peaks[kVectors], masses[kTeamVectors] = {};
   UNROLL for (int v = 0; v < kVectors; ++v) peaks[v] = -3e38f;
   Sums<Half> sums[kOwnRuns][kVectors][2] = {};
 
-  _Pragma("nounroll") for (int chunk = block.begin; chunk < block.end; chunk += kSubgroups * kLanes) {
-    const int first = chunk + own * kLanes;
+  _Pragma("nounroll") for (int chunk = block.begin; chunk < block.end; chunk += kChunkTiles * kLanes) {
+    const int first = chunk + member * kLanes;
     const Tile tile = tile_at(first);
     // A value's scale joins its score as a logarithm, so that weights of at most 1 carry it in float16.
     float key_scale = 1.f, value_scale = 1.f;
@@ -167,53 +180,55 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
       const int token = readable(first + first_lane()) % kLanes;
       key_scale = tile.key_scales()[token], value_scale = tile.value_scales()[token] * kCodeUnit;
     }
-    Run scores[kVectors];
-    score_tile(tile, queries, scores);
+    Run scores[kTeamVectors];
+    score_tile(tile, queries + team_first * kColumnWords, scores);
     const float value_log = sycl::native::log2(value_scale), value_inverse = sycl::native::recip(value_scale);
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL for (int v = 0; v < kTeamVectors; ++v) {
       scores[v] *= gains[v];
       if constexpr (kScaled)
         UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = scores[v][token] * broadcast(key_scale, token) + broadcast(value_log, token);
     }
     if (kSparse || first < open_from || first + kLanes - 1 > open_to)
-      UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLL for (int v = 0; v < kTeamVectors; ++v) {
         const auto tokens_before = [&](int position) { return (1 << lesser(greater(position - first, 0), kLanes)) - 1; };
-        const auto limits = load_local<4>(bounds + v * 4 * kLanes);
+        const auto limits = load_local<4>(bounds + (team_first + v) * 4 * kLanes);
         int visible = tokens_before(limits[1] + 1) & ~tokens_before(limits[0]);
         if constexpr (kSparse) visible &= pick(limits[2], first);
         UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = visible & 1 << token ? scores[v][token] : -kInfinity;
       }
 
-    float tops[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      tops[v] = peaks[v];
-      UNROLL for (int token = 0; token < kLanes; ++token) tops[v] = most(tops[v], scores[v][token]);
+    float own_tops[kTeamVectors], tops[kVectors], fades[kVectors];
+    UNROLL for (int v = 0; v < kTeamVectors; ++v) {
+      own_tops[v] = of_team(peaks, v);
+      UNROLL for (int token = 0; token < kLanes; ++token) own_tops[v] = most(own_tops[v], scores[v][token]);
     }
-    reduce(tops, most);
+    reduce(own_tops, tops, most);
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const float fade = power_of_two(peaks[v] - tops[v]);
-      peaks[v] = tops[v], masses[v] *= fade;
-      UNROLL for (int run = 0; run < kOwnRuns; ++run) sums[run][v][0] *= fade, sums[run][v][1] *= fade;
+      fades[v] = power_of_two(peaks[v] - tops[v]), peaks[v] = tops[v];
+      UNROLL for (int run = 0; run < kOwnRuns; ++run) sums[run][v][0] *= fades[v], sums[run][v][1] *= fades[v];
+    }
+    UNROLL for (int v = 0; v < kTeamVectors; ++v) {
+      masses[v] *= of_team(fades, v);
       UNROLL for (int token = 0; token < kLanes; ++token) {
-        scores[v][token] = power_of_two(scores[v][token] - tops[v]);
+        scores[v][token] = power_of_two(scores[v][token] - of_team(peaks, v));
         masses[v] += scores[v][token] * (kScaled ? broadcast(value_inverse, token) : 1.f);
       }
-      store_column(weights + own * kVectors * kColumnWords, v, half_column(scores[v]));
+      store_column(weights, member * kVectors + team_first + v, half_column(scores[v]));
     }
     // Lane i finds the chunk's tile i, so the page table is read once for all of them.
     const uint64_t tiles = uint64_t(tile_at(chunk + first_lane() * kLanes).bytes - pool);
     barrier();
 
-    constexpr int kTiles = kSubgroups % kTilesAtOnce || kEmulated ? 1 : kTilesAtOnce;
+    constexpr int kTiles = at_once(kChunkTiles, kTilesAtOnce);
     const auto run_at = [&](int at) -> unsigned { return kRuns % kSubgroups ? lesser(own * kOwnRuns + at, kRuns - 1) : own * kOwnRuns + at; };
-    _Pragma("nounroll") for (int first_tile = 0; first_tile < kSubgroups; first_tile += kTiles) {
+    _Pragma("nounroll") for (int first_tile = 0; first_tile < kChunkTiles; first_tile += kTiles) {
       Line lines[kTiles][kOwnRuns];
       UNROLL for (int index = 0; index < kTiles; ++index) {
         const Tile tile{pool + broadcast(tiles, first_tile + index)};
         const int token = unsigned(readable(chunk + (first_tile + index) * kLanes + first_lane())) % kLanes;
         UNROLL for (int at = 0; at < kOwnRuns; ++at) lines[index][at] = *reinterpret_cast<const Line*>(tile.values(token, run_at(at) * kLanes));
       }
-      issue_loads();
+      if (!issue_loads(pool + broadcast(tiles, first_tile))) break;
       UNROLL for (int index = 0; index < kTiles; ++index) {
         RowPair values[kOwnRuns];
         UNROLL for (int at = 0; at < kOwnRuns; ++at) values[at] = as_halves(lines[index][at], run_at(at) % kPack);
@@ -225,7 +240,8 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     }
   }
 
-  reduce(masses, [](float a, float b) { return a + b; });
+  float totals[kVectors];
+  reduce(masses, totals, [](float a, float b) { return a + b; });
   UNROLL for (int v = 0; v < kVectors; ++v) {
     if (query_of(v) >= block.count) continue;
     float* const partial = block.partial(partials, query_of(v));
@@ -234,6 +250,6 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
       run.lo = sums[at][v][0], run.hi = sums[at][v][1];
       if (own * kOwnRuns + at < kRuns) reinterpret_cast<PartialRun*>(partial)[own * kOwnRuns + at].sums = run;
     }
-    if (own == 0) partial[kPadded] = peaks[v] / kLog2E, partial[kPadded + 1] = masses[v];
+    if (own == 0) partial[kPadded] = peaks[v] / kLog2E, partial[kPadded + 1] = totals[v];
   }
 }

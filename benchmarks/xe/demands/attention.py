@@ -81,7 +81,8 @@ def _flash_passes(
     """The passes of the sub-groups, which in all go through the outer loop `chunks` times."""
     whole, inner = flash_loops(listing)
     runs, subgroups = op.pages.padded_size // LANES, launch.kernel.subgroups
-    for_a_run = dict(launch.kernel.constants)["kQueries"] // 8
+    constants = dict(launch.kernel.constants)
+    for_a_run = constants["kQueries"] // 8 // constants["kTeams"]
     for_keys = for_a_run * runs // (2 if op.pages.format.is_integer else 1)
     for_values = for_a_run * divide_up(runs, subgroups) * subgroups
     softmax = whole.start + next(at for at, x in enumerate(whole.code) if x.name == "math.exp")
@@ -117,8 +118,9 @@ def flash_attention(
     )
     token_bytes = op.pages.pool.shape[3] / LANES  # K and V of one head
     # A block's last chunk costs as much as a full one.
-    tiles = heads * sum(round_up(divide_up(x, LANES), subgroups) for x in blocks)
-    passes = list(_flash_passes(op, launch, listing, tiles))
+    tiles = heads * sum(round_up(x, _chunk(launch)) // LANES for x in blocks)
+    teams = dict(launch.kernel.constants)["kTeams"]
+    passes = list(_flash_passes(op, launch, listing, tiles * teams))
     tokens = min(length, op.window + op.segment.widest) if op.window else length
     from_memory = sum(blocks) if op.picks is not None else len(op.segment.spans) * tokens
     written = _splits_written(launch, max(tokens, *blocks) if op.picks is None else max(blocks))
