@@ -14,6 +14,8 @@ from xrun.kernels.runtime.kernel import LANES
 _SHIFTS = {"int8": (0, 8), "int4": (0, 8, 4, 12)}
 # merge.cpp undoes the values' rotation, and holds only this many channels at a time.
 _MOST_VALUE_ROTATION = 32
+# The steps of the search for a key's shift, which moves no channel by over half of an int4 step.
+_BISECTION = tuple(2.0**-n for n in range(5, 11))
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:
@@ -25,6 +27,26 @@ def hadamard(x: Tensor, size: int) -> Tensor:
         matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
     rotated: Tensor = x.unflatten(-1, (-1, size)) @ matrix * size**-0.5
     return rotated.flatten(-2)
+
+
+def _stretched(x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """Scale each vector until its largest channel is at `limit`. Also return the inverse factor."""
+    size = x.abs().amax(-1, keepdim=True).clamp(min=1e-20)
+    return (x * (limit / size)).clamp(-limit, limit), size / limit
+
+
+def _cancel_error(key: Tensor, query: Tensor) -> Tensor:
+    """Shift a stretched key along `query` until rounding it to int4 keeps that query's score.
+
+    A head's queries resemble each other, so this also halves the error for later tokens.
+    """
+    query, _ = _stretched(query, 127)
+    shift = torch.zeros_like(key[..., :1])
+    for change in _BISECTION:
+        levels = (key + query * shift).clamp(-127, 127).round().int() & ~15 | 8
+        error = ((levels - key) * query).sum(-1, keepdim=True)
+        shift += torch.where(error > 0, -change, change)
+    return (key + query * shift).clamp(-127, 127)
 
 
 @dataclass(frozen=True)
@@ -70,20 +92,24 @@ class CacheFormat:
     def value_rotation(self) -> int:
         return min(self.key_rotation, _MOST_VALUE_ROTATION)
 
-    def encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The words and the scales of float32 [..., head size] keys or values."""
-        x = F.pad(x, (0, self.padded_size - self.head_size))
+    def encode(self, x: Tensor, query: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The words and the scales of float32 [..., head size] keys or values.
+
+        A key in int4 is rounded so as to keep its score for `query`, which has the same shape.
+        """
+        padding = 0, self.padded_size - self.head_size
         if not self.is_scaled:
-            return x.to(self.word), None
-        limit = 127 if self.is_integer else torch.finfo(self.word).max
-        size = x.abs().amax(-1, keepdim=True).clamp(min=1e-20)
-        x = (x * (limit / size)).clamp(-limit, limit)
+            return F.pad(x, padding).to(self.word), None
+        x, scales = _stretched(x, 127 if self.is_integer else torch.finfo(self.word).max)
+        if self.kind == "int4" and query is not None:
+            x = _cancel_error(x, query)
+        x = F.pad(x, padding)
         if not self.is_integer:
-            return x.to(self.word), size / limit
+            return x.to(self.word), scales
         codes = (x.round().int() & 0xFF) >> (8 - 16 // self.pack)
         codes = codes.unflatten(-1, (-1, self.pack, LANES))
         words = (codes << codes.new_tensor(_SHIFTS[self.kind])[:, None]).sum(-2)
-        return words.flatten(-2).to(self.word), size / limit
+        return words.flatten(-2).to(self.word), scales
 
     def decode(self, words: Tensor, scales: Tensor | None) -> Tensor:
         if self.is_integer:

@@ -68,11 +68,19 @@ class Pages:
             "page_tiles": self.pool.shape[2],
         }
 
-    def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
-        """Cache float32 [tokens, heads, head size] keys and values from position `start` on."""
+    def write(
+        self, slot: int, start: int, keys: Tensor, values: Tensor, queries: Tensor | None = None
+    ) -> None:
+        """Cache float32 [tokens, heads, head size] keys and values from position `start` on.
+
+        `queries` are the same tokens', after their Hadamard rotation, and guide the rounding.
+        """
         index = self._index(slot, torch.arange(start, start + len(keys), device=self.pool.device))
-        for (stored, stored_scales, rotation), x in zip(self._views(), (keys, values), strict=True):
-            words, scales = self.format.encode(hadamard(x, rotation))
+        if queries is not None:
+            queries = queries.unflatten(1, (self.heads, queries.shape[1] // self.heads)).sum(2)
+        parts = zip(self._views(), (keys, values), (queries, None), strict=True)
+        for (stored, stored_scales, rotation), x, guide in parts:
+            words, scales = self.format.encode(hadamard(x, rotation), guide)
             stored[index] = words.view(torch.uint8).unflatten(-1, stored.shape[-3:])
             if stored_scales is not None and scales is not None:
                 stored_scales[index] = scales

@@ -84,7 +84,7 @@ class Rotary(Op):
         for slot, start, rows in self.spans:
             self.queries[rows] = F.pad(q[rows], (0, self.queries.shape[2] - q.shape[2]))
             if k.shape[1]:
-                self.pages.write(slot, start, k[rows], v[rows])
+                self.pages.write(slot, start, k[rows], v[rows], q[rows])
 
     def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, self.epsilon)

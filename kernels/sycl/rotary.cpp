@@ -30,8 +30,8 @@ INLINE void rotate(float* head, const float* cosines) {
   barrier();
 }
 
-// Rounds a key or a value to the cache's codes, in place, and returns the scale of those codes.
-INLINE float quantize(Floats (&runs)[kRuns]) {
+// Stretches a key or a value to the range of the cache's codes, and returns the scale of those codes.
+INLINE float stretch(Floats (&runs)[kRuns]) {
   Words bits = bits_of(Floats(1e-20f));
   UNROLL for (int run = 0; run < kRuns; ++run) bits = greater(bits, magnitude_bits(runs[run]));
   const float size = largest_magnitude(bits), limit = kIntegers ? 127.f : kLargest<Cache>;
@@ -39,13 +39,26 @@ INLINE float quantize(Floats (&runs)[kRuns]) {
   return size / limit;
 }
 
+// Shifts a stretched key along `query` until its rounding error in int4 no longer changes that query's score.
+// A head's queries resemble each other, so this also halves the error for later tokens.
+INLINE void cancel_error(Floats (&key)[kRuns], Floats (&query)[kRuns]) {
+  stretch(query);
+  const auto shifted = [&](int run, float shift) { return lesser(greater(key[run] + query[run] * shift, Floats(-127.f)), Floats(127.f)); };
+  float shift = 0.f, change = 1.f / 32;
+  _Pragma("nounroll") for (int turn = 0; turn < 6; ++turn, change /= 2) {
+    Floats errors = 0.f;
+    UNROLL for (int run = 0; run < kRuns; ++run) {
+      const Ints level = (convert<int32_t>(nearest(shifted(run, shift))) & ~15) | 8;
+      errors += (convert<float>(level) - key[run]) * query[run];
+    }
+    shift += sum(errors) > 0.f ? -change : change;
+  }
+  UNROLL for (int run = 0; run < kRuns; ++run) key[run] = shifted(run, shift);
+}
+
 // Calls `write(channel, words)` for each line of a key's or a value's words.
 template <class T = Cache, class Write>
-INLINE void encode_cache(Floats (&runs)[kRuns], float* scale, Write write) {
-  if constexpr (kScaled) {
-    const float step = quantize(runs);
-    if (leader()) *scale = step;
-  }
+INLINE void encode_cache(Floats (&runs)[kRuns], Write write) {
   UNROLL for (int first = 0; first < kRuns; first += kPack) {
     Words words = 0;
     if constexpr (kIntegers)
@@ -76,31 +89,49 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
     SPREAD(rest, kPadded - kWholeRuns) head[kWholeRuns + rest] = kWholeRuns + rest < kHead ? from[kWholeRuns + rest] : 0.f;
     barrier();
   };
+  const auto rotated = [&](const float* from, const float* norm, Floats (&runs)[kRuns]) __attribute__((always_inline)) {
+    fetch(from);
+    if (norm && !kNormAfter) normalize(head, norm, epsilon);
+    if constexpr (kRotary > 0) rotate(head, angles + int64_t(row) * 2 * kRotary);
+    if (norm && kNormAfter) normalize(head, norm, epsilon);
+    UNROLL for (int run = 0; run < kRuns; ++run) runs[run] = load(head + run * kLanes);
+    hadamard<kKeyRotation>(runs);
+  };
   const bool is_query = index < heads;
   const int kv_head = index - heads;
-  const float* norm = is_query ? q_norm : k_norm;
-  fetch(is_query ? q + index * q_stride : k + kv_head * kHead);
-  if (norm && !kNormAfter) normalize(head, norm, epsilon);
-  if constexpr (kRotary > 0) rotate(head, angles + int64_t(row) * 2 * kRotary);
-  if (norm && kNormAfter) normalize(head, norm, epsilon);
-
   Floats channels[kRuns];
-  UNROLL for (int run = 0; run < kRuns; ++run) channels[run] = load(head + run * kLanes);
-  hadamard<kKeyRotation>(channels);
+  rotated(is_query ? q + index * q_stride : k + kv_head * kHead, is_query ? q_norm : k_norm, channels);
   if (is_query) {
     UNROLL for (int run = 0; run < kRuns; ++run) store(queries + (int64_t(row) * heads + index) * kPadded + run * kLanes, channels[run]);
     return;
   }
   const int position = span.position(row), token = position % kLanes;
   const Tile tile = Pages{pool, page_table + int64_t(span.slot) * table_stride, kv_heads, kv_head, page_tiles}.tile(position);
-  encode_cache(channels, tile.key_scales() + token, [&](int channel, Words words) {
+  const auto store_scale = [&](float* scales) {
+    if constexpr (kScaled) {
+      const float scale = stretch(channels);
+      if (leader()) scales[token] = scale;
+    }
+  };
+  store_scale(tile.key_scales());
+  if constexpr (kSame<Cache, int4>) {
+    const int sharing = heads / kv_heads;
+    Floats query[kRuns], total[kRuns] = {};
+    _Pragma("nounroll") for (int own = kv_head * sharing; own < (kv_head + 1) * sharing; ++own) {
+      rotated(q + own * q_stride, q_norm, query);
+      UNROLL for (int run = 0; run < kRuns; ++run) total[run] += query[run];
+    }
+    cancel_error(channels, total);
+  }
+  encode_cache(channels, [&](int channel, Words words) {
     for_lanes<uint32_t>(words, [&](int lane, uint32_t word) { tile.keys(channel + lane)[token] = word; });
   });
   fetch(v + kv_head * kHead);
   if (v_norm) normalize(head, v_norm, epsilon);
   UNROLL for (int run = 0; run < kRuns; ++run) channels[run] = load(head + run * kLanes);
   hadamard<kValueRotation>(channels);
-  encode_cache(channels, tile.value_scales() + token, [&](int channel, Words words) {
+  store_scale(tile.value_scales());
+  encode_cache(channels, [&](int channel, Words words) {
     store_raw(tile.values(token, channel), convert<CacheWord>(words));
   });
 }

@@ -1,4 +1,4 @@
-"""FP8 caches, and values beyond the range of a type."""
+"""FP8 and integer caches, and values beyond the range of a type."""
 
 import shutil
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.drive import logits, plan_for, prompt, start
+from tests.support.drive import answer, full_but, logits, plan_for, prompt, start
 from tests.support.oracle import reference_logits
+from tests.support.tiny_configs import FAMILIES
 from xrun.cli.main import main
 
 
@@ -22,13 +23,15 @@ def rescaled(source, folder, **factors):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2"])
-def test_fp8_takes_at_most_55_percent(tiny, family, cache):
+@pytest.mark.parametrize(
+    ("cache", "share"), [("fp8", 0.5), ("fp8_e5m2", 0.5), ("int8", 0.5), ("int4", 0.25)]
+)
+def test_scales_add_little_to_a_small_cache(tiny, family, cache, share):
     small, usual = (
         plan_for(tiny(family), dtype="bfloat16", kv_cache_dtype=each).memory.kv_cache
         for each in (cache, "auto")
     )
-    assert 0.5 < small / usual <= 0.55
+    assert share < small / usual <= share + 0.05
 
 
 @pytest.mark.parametrize("backend", ["sycl", "torch"])
@@ -45,13 +48,37 @@ def test_keys_and_values_beyond_e4m3s_range_lose_nothing(tiny, tmp_path, backend
     assert 0 < extreme < 1.01 * usual < 0.2 * expected.norm()
 
 
-def test_the_current_chunk_is_read_back_from_the_cache(tiny):
+@pytest.mark.parametrize("cache", ["fp8", "int8", "int4"])
+def test_the_current_chunk_is_read_back_from_the_cache(tiny, cache):
     whole, single = (
-        logits(start(tiny("llama"), kv_cache_dtype="fp8", max_num_batched_tokens=rows), prompt(30))
+        logits(start(tiny("llama"), kv_cache_dtype=cache, max_num_batched_tokens=rows), prompt(30))
         for rows in (32, 1)
     )
     exact = reference_logits(tiny("llama"), prompt(30))
     assert (whole - single).norm() < 0.1 * (whole - exact).norm()
+
+
+@pytest.mark.parametrize("backend", ["sycl", "torch"])
+@pytest.mark.parametrize("family", full_but(["llama", "gpt_oss"], FAMILIES))
+def test_integer_caches_stay_near_transformers(tiny, family, backend):
+    """Four more bits round sixteen times as finely, and FP8 has three bits after its point."""
+    tokens = prompt(80)
+    expected = reference_logits(tiny(family), tokens)
+    fp8, int8, int4 = (
+        (logits(start(tiny(family), kv_cache_dtype=cache, backend=backend), tokens) - expected)
+        .norm(dim=1)
+        .median()
+        for cache in ("fp8", "int8", "int4")
+    )
+    assert 0 < int8 < 0.4 * fp8
+    assert int4 < 24 * int8
+
+
+@pytest.mark.parametrize("cache", ["int8", "int4"])
+def test_drafts_keep_an_integer_caches_tokens(trained, cache):
+    plain, drafted = (start(trained.folder, kv_cache_dtype=cache, mtp=count) for count in (0, 3))
+    tokens = trained.passage[:30]
+    assert answer(drafted, tokens, 20) == answer(plain, tokens, 20) == trained.passage[30:50]
 
 
 def chat(capsys, folder, *options):

@@ -69,6 +69,8 @@ def second_turn(engine, first, between, images=()):
         (True, 1, {"mtp": 0}),
         (True, 1, {"mtp": 3, "kv_cache_dtype": "fp8"}),
         (True, 2, {"mtp": 3}),
+        (False, 1, {"kv_cache_dtype": "int8"}),
+        (True, 2, {"mtp": 3, "kv_cache_dtype": "int4"}),
     ],
     ids=str,
 )

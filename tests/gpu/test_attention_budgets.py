@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks.xe.demands.attention import keys_and_values
+from benchmarks.xe.demands.attention import dpas_count, flash_loops, keys_and_values
 from tests.gpu.test_delta_budgets import CHUNKED, by_file
 from xrun.kernels import ops
 from xrun.kernels.config import CAUTIOUS_XE, XE, XE2
@@ -53,6 +53,44 @@ def test_attention_holds_its_sums_in_registers(shape, device):
 
 def test_sums_in_memory_are_noticed():
     assert stores_in_each_chunk(attention(CAUTIOUS_XE, "bmg-g21", "bfloat16", 64, 2, 1))
+
+
+def flash(device, kind, size, sharing, rows):
+    """Up to 16 rows are drafts, and more are a prefill chunk."""
+    shape = {"kind": kind, "size": size, "sharing": sharing, "drafted": 1 < rows <= 16}
+    case = partial(ops.PagedAttention.case, **shape, ranges=((9, rows),), dtype="bfloat16")
+    return by_file([case], XE2, device)["flash_attention"]
+
+
+@pytest.mark.parametrize("rows", [8, 100])
+def test_flash_attention_has_few_instructions_for_each_dpas(rows):
+    """The 27B's heads, for which eight rows make 48 queries."""
+    _, (keys, values) = flash_loops(flash("bmg-g21", "bfloat16", 256, 6, rows))
+    for loop in (keys, values):
+        assert len(loop) <= 10 * dpas_count(loop.code)
+        assert loop.in_flight >= 2048
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("kind", ["int8", "e4m3"])
+def test_a_small_cache_has_as_many_bytes_in_flight(kind, rows):
+    _, loops = flash_loops(flash("bmg-g21", kind, 256, 6, rows))
+    assert min(loop.in_flight for loop in loops) >= 2048
+
+
+def test_an_integer_caches_keys_are_multiplied_as_integers():
+    _, loops = flash_loops(flash("bmg-g21", "int8", 256, 6, 8))
+    keys = min(loops, key=lambda loop: loop.start)
+    assert keys.products == dpas_count(keys.code) * 8 * 16 * 32
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["bmg-g21", "bmg-g31", "lnl-m"])
+@pytest.mark.parametrize("kind", ["bfloat16", "e4m3", "int8", "int4"])
+@pytest.mark.parametrize("size", [32, 64, 72, 96, 128, 144, 192, 256, 512])
+def test_flash_attention_never_spills(size, kind, device):
+    """Four heads share a KV head, so these rows give one to four vectors of queries."""
+    assert [flash(device, kind, size, 4, rows).faults for rows in (1, 8, 12, 100)] == [[]] * 4
 
 
 def test_the_scan_fits_24_kib_of_local_memory():

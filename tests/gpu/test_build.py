@@ -20,7 +20,7 @@ from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.variants import choose
-from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.kernels.selfcheck.case_builder import PROMPT, CaseBuilder
 from xrun.kernels.selfcheck.comparison import all_cases
 from xrun.quant.policy import MIX
 
@@ -32,7 +32,7 @@ CARDS = {"bmg-g21": "b580", "bmg-g31": "b70", "lnl-m": "b580", "acm-g10": "a770"
 RUNS = [
     ("27B", ""),
     ("27B", "--kv-cache-dtype fp8"),
-    ("Coder", "-q int4 --group-size 128"),
+    ("Coder", "-q int4 --group-size 128 --kv-cache-dtype int4"),
     ("Coder", "-q fp8 --dtype half -tp 4"),
 ]
 OF_OTHER_FAMILIES = (
@@ -89,12 +89,16 @@ def test_every_kernel_file_builds_without_a_fault(built):
         *(next(iter(x.all_cases())) for x in OF_OTHER_FAMILIES),
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
-    others = listings_of(rare, XE, device)
+    attention = partial(ops.PagedAttention.case, kind="int8", size=64, sharing=8, ranges=PROMPT)
+    others = listings_of([*rare, attention], XE, device)
+    if device != "acm-g10":
+        others |= listings_of([partial(attention, sparse=True, dtype="bfloat16")], XE2, device)
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
+    files -= {"tiled_attention"}  # This one is for CPUs alone.
     if device == "acm-g10":  # These need Xe2's matrix units.
-        files -= {"delta_prepare", "delta_scan"}
+        files -= {"delta_prepare", "delta_scan", "flash_attention", "join_picks"}
     assert used | {kernel.file for kernel in others} == files
 
 

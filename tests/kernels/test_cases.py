@@ -44,7 +44,8 @@ CONFIGS = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2,
 SMALL_OPS = r"^(?!matmul|embed|pagedattention|quantize|rotary|activate|delta|route|selectpath)"
 ONE_OF_EACH = (
     SMALL_OPS,
-    r"^activate.*Silu|^route normalize|^selectpath.*bfloat16|^rotary kind=e4m3|^delta key_size=128",
+    r"^activate.*Silu|^route normalize|^selectpath.*bfloat16|^delta key_size=128",
+    r"^rotary kind=(e4m3|int4 size=128)",
     r"^(embed|quantize) format=(int4 group 96|int5 group 256)",
 )
 GGUF = "|".join(f"format={each}( [a-z]+=|$)" for each in GGUF_FORMATS)
@@ -62,6 +63,7 @@ USUAL = {
         r"^matmul format=(int4 group 32 rounded=True|fp8 e4m3).*gated=False rows=\d+$",
     ),
     EMULATED_XE2: (
+        r"^pagedattention dtype=float16.*(size=72|kind=int)",
         r"^delta ranges.*size=128 .*bfloat16",
         r"^matmul format=(bfloat16|fp8 e4m3|int4 group 96.*rounded=True).*gated=False rows=(3|19)$",
         r"^matmul.expert_case format=int4 group 32 rounded=True.*gated=True",
@@ -73,6 +75,7 @@ USUAL = {
         r"^matmul format=bfloat16 rounded=False dtype=\w+ gated=False(?!.*columns)",
     ),
     STRICT_XE2: (
+        r"^pagedattention dtype=float16.*(size=72|sparse)",
         r"^delta ranges.*size=128 .*bfloat16",
         r"^matmul format=int5 group 256.*gated=False.*rounded=True rows=19",
     ),
@@ -115,8 +118,9 @@ def test_ci_runs_every_kernel_file_in_both_orders():
         return {x.file for choice in choices for x in kernels_of(choice.lower(Workspace(CPU)))}
 
     every = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
-    assert files(STRICT_XE, STRICT_XE2) == every
-    assert files(XE, EMULATED_XE2) == every
+    assert files(CONFIGS[0]) > {"tiled_attention"}  # This one is for CPUs alone.
+    assert files(STRICT_XE, STRICT_XE2) == every - {"tiled_attention"}
+    assert files(XE, EMULATED_XE2) == every - {"tiled_attention"}
 
 
 class Meddling(SyclBackend):

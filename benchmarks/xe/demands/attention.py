@@ -71,7 +71,7 @@ def flash_loops(listing: Listing) -> tuple[Loop, list[Loop]]:
     return chunks, inner
 
 
-def _dpas_count(code: Sequence[Instruction]) -> int:
+def dpas_count(code: Sequence[Instruction]) -> int:
     return sum(each.name.startswith("dpas") for each in code)
 
 
@@ -87,7 +87,7 @@ def _flash_passes(
     for_values = for_a_run * divide_up(runs, subgroups) * subgroups
     softmax = whole.start + next(at for at, x in enumerate(whole.code) if x.name == "math.exp")
     for loop in inner:
-        turns = (for_keys if loop.start < softmax else for_values) / _dpas_count(loop.code)
+        turns = (for_keys if loop.start < softmax else for_values) / dpas_count(loop.code)
         yield Pass(loop, loop.loaded, chunks * turns * loop.loaded)
     inside = {at for loop in inner for at in range(loop.start, loop.start + len(loop))}
     rest = Loop(tuple(x for at, x in enumerate(whole.code, whole.start) if at not in inside))
@@ -127,13 +127,13 @@ def flash_attention(
     sums = launch.arguments["partials"].nbytes * written / launch.arguments["splits"]
     groups = heads * len(blocks) * written
     # A dpas takes the same time in integers, where it does twice the products.
-    dpas_count = sum(x.turns * _dpas_count(x.loop.code) for x in passes)
+    all_dpas = sum(x.turns * dpas_count(x.loop.code) for x in passes)
     return Demand(
         heads * from_memory * token_bytes + op.queries.nbytes + sums,
         passes,
         groups,
         subgroups,
-        flops=2 * 8 * LANES * LANES * dpas_count,
+        flops=2 * 8 * LANES * LANES * all_dpas,
         l2_bytes=tiles * LANES * token_bytes + written * op.queries.nbytes + sums,
         other_instructions=groups * subgroups * (len(listing.whole) - len(flash_loops(listing)[0])),
         # Before the loop: the span, and the queries twice for each vector of sixteen.
