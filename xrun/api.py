@@ -100,6 +100,9 @@ class LLM:
     def load_weights(self) -> None:
         _ = self.loop
 
+    def load_vocabulary(self) -> None:
+        self._encoder.load_vocabulary()
+
     def unload_weights(self) -> None:
         """Free the device's memory. Unfinished requests fail, and the next request reloads."""
         if is_forked():  # In a forked child, the weights belong to the parent process.

@@ -15,7 +15,7 @@ _SHIFTS = {"int8": (0, 8), "int4": (0, 8, 4, 12)}
 # merge.cpp undoes the values' rotation, and holds only this many channels at a time.
 _MOST_VALUE_ROTATION = 32
 # The steps of the search for a key's shift, which moves no channel by over half of an int4 step.
-_BISECTION = tuple(2.0**-n for n in range(5, 11))
+_BISECTION = tuple(2.0**-n for n in range(5, 13))
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:
@@ -41,12 +41,14 @@ def _cancel_error(key: Tensor, query: Tensor) -> Tensor:
     A head's queries resemble each other, so this also halves the error for later tokens.
     """
     query, _ = _stretched(query, 127)
-    shift = torch.zeros_like(key[..., :1])
+    shift = best = torch.zeros_like(key[..., :1])
+    least = shift + torch.inf
     for change in _BISECTION:
         levels = (key + query * shift).clamp(-127, 127).round().int() & ~15 | 8
         error = ((levels - key) * query).sum(-1, keepdim=True)
-        shift += torch.where(error > 0, -change, change)
-    return (key + query * shift).clamp(-127, 127)
+        best, least = shift.where(error.abs() < least, best), least.minimum(error.abs())
+        shift = shift + torch.where(error > 0, -change, change)
+    return (key + query * best).clamp(-127, 127)
 
 
 @dataclass(frozen=True)

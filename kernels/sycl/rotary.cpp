@@ -44,16 +44,18 @@ INLINE float stretch(Floats (&runs)[kRuns]) {
 INLINE void cancel_error(Floats (&key)[kRuns], Floats (&query)[kRuns]) {
   stretch(query);
   const auto shifted = [&](int run, float shift) { return lesser(greater(key[run] + query[run] * shift, Floats(-127.f)), Floats(127.f)); };
-  float shift = 0.f, change = 1.f / 32;
-  _Pragma("nounroll") for (int turn = 0; turn < 6; ++turn, change /= 2) {
+  float shift = 0.f, change = 1.f / 32, best = 0.f, least = kInfinity;
+  _Pragma("nounroll") for (int turn = 0; turn < 8; ++turn, change /= 2) {
     Floats errors = 0.f;
     UNROLL for (int run = 0; run < kRuns; ++run) {
       const Ints level = (convert<int32_t>(nearest(shifted(run, shift))) & ~15) | 8;
       errors += (convert<float>(level) - key[run]) * query[run];
     }
-    shift += sum(errors) > 0.f ? -change : change;
+    const float error = sum(errors), size = greater(error, -error);
+    if (size < least) best = shift, least = size;
+    shift += error > 0.f ? -change : change;
   }
-  UNROLL for (int run = 0; run < kRuns; ++run) key[run] = shifted(run, shift);
+  UNROLL for (int run = 0; run < kRuns; ++run) key[run] = shifted(run, best);
 }
 
 // Calls `write(channel, words)` for each line of a key's or a value's words.

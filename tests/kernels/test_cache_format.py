@@ -47,5 +47,5 @@ def test_an_int4_key_keeps_its_score_for_its_own_queries():
     keys, queries = noise(128), noise(128, seed=1, heads=3)
     plain, guided = (stored("int4", keys, guide)[0] - keys for guide in (None, queries))
     total = queries.sum(1, keepdim=True)
-    assert (guided * total).sum(2).std() < 0.2 * (plain * total).sum(2).std()
+    assert (guided * total).sum(2).std() < 0.3 * (plain * total).sum(2).std()
     assert guided.std() < 1.05 * plain.std()

@@ -214,6 +214,8 @@ def _serve_model(
 
     llm.load_weights()
     plan, is_pooled = llm.plan, presets is None
+    if not is_pooled:  # In the pool, a client is already waiting for its answer.
+        llm.load_vocabulary()
     service = Service(llm, spec.defaults, spec.server, presets, spec.name if is_pooled else None)
     if spec.router:
         service.responses = RouterStore(spec.router.store)  # type: ignore[assignment]

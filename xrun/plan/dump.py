@@ -78,7 +78,9 @@ def dump_kernels(plan: Plan, checkpoint: Checkpoint, folder: Path) -> None:
 
 def _describe(op: Op, item: Launch | HostCall) -> dict[str, Any]:
     launch = item if isinstance(item, Launch) else None
-    weight = getattr(op, "table", op.weight if isinstance(op, ops.Matmul) else None)
+    weight = op.table if isinstance(op, ops.Embed) else None
+    if isinstance(op, ops.Matmul):
+        weight = op.weight
     return {
         "file": launch and f"{launch.kernel.name}.spv",
         "op": launch.kernel.file if launch else item.name,

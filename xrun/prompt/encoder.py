@@ -84,6 +84,12 @@ class PromptEncoder:
         self.images = ImagePrompts(checkpoint, plan, self.tokenizer)
         self._vocabulary = Vocabulary(self.tokenizer, plan.vocab_size, self.stop_ids)
 
+    def load_vocabulary(self) -> None:
+        """Do now what the first request with a grammar or log-probabilities would wait for."""
+        # If the tokenizer allows neither, only those requests get the error.
+        with suppress(XrunError):
+            self._vocabulary.ready()
+
     def prepare(self, prompt: Prompt, settings: Settings, plan: Plan) -> Prepared:
         """Build the engine request.
 
