@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from xrun.answer.tool_parsers import choose_call_format
 from xrun.answer.vocabulary import Vocabulary
 from xrun.checkpoint import Checkpoint
 from xrun.engine.request import Request
-from xrun.errors import ErrorText, ModelError, UsageError, too_long, warn_about_prompt
+from xrun.errors import ErrorText, ModelError, UsageError, XrunError, too_long, warn_about_prompt
 from xrun.io.image_files import ImageFile
 from xrun.plan import Plan
 from xrun.prompt.images.parts import attach
