@@ -20,7 +20,7 @@ from xrun.kernels.runtime.compiler import spirv_images
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.variants import choose
-from xrun.kernels.selfcheck.case_builder import PROMPT, CaseBuilder
+from xrun.kernels.selfcheck.case_builder import DECODING, PROMPT, CaseBuilder
 from xrun.kernels.selfcheck.comparison import all_cases
 from xrun.quant.policy import MIX
 
@@ -89,10 +89,12 @@ def test_every_kernel_file_builds_without_a_fault(built):
         *(next(iter(x.all_cases())) for x in OF_OTHER_FAMILIES),
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
-    attention = partial(ops.PagedAttention.case, kind="int8", size=64, sharing=8, ranges=PROMPT)
-    others = listings_of([*rare, attention], XE, device)
+    attention = partial(ops.PagedAttention.case, kind="int8", size=64, sharing=8)
+    rare += [partial(attention, ranges=ranges) for ranges in (DECODING, PROMPT)]
+    others = listings_of(rare, XE, device)
     if device != "acm-g10":
-        others |= listings_of([partial(attention, sparse=True, dtype="bfloat16")], XE2, device)
+        sparse = partial(attention, ranges=PROMPT, sparse=True, dtype="bfloat16")
+        others |= listings_of([sparse], XE2, device)
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
