@@ -9,7 +9,7 @@ from benchmarks.xe.assembly import Listing
 from benchmarks.xe.demands import of_launch
 from benchmarks.xe.demands.host import all_reduce, of_host_call, of_torch_call
 from benchmarks.xe.estimate import Demand, NoRuleError, Pass
-from benchmarks.xe.hardware import B70, B580, CASES
+from benchmarks.xe.hardware import A770, B70, B580, CASES
 from benchmarks.xe.lines import IDLE, lines_of, signature
 from benchmarks.xe.loads import WORKS, Setup, Work, trace
 from benchmarks.xe.models import MODELS
@@ -59,13 +59,13 @@ def first(step, name):
 
 
 def test_unpage_reads_and_writes_the_whole_cache(step_of):
-    demand = of_launch(*first(step_of("27B", 32768, 2048), "unpage"), COPYING, 34816)
+    demand = of_launch(*first(step_of("27B", 32768, 2048, card=A770), "unpage"), COPYING, 34816)
     # 4 KV heads have a key and a value of 256 channels in 16 bits.
     assert demand.nbytes == 2 * 34816 * 4 * 2 * 256 * 2
 
 
 def test_full_layers_are_not_taken_for_windowed_ones(step_of):
-    step = step_of("gpt-oss-20b", 32768, 2048)
+    step = step_of("gpt-oss-20b", 32768, 2048, card=A770)
     calls = [traced for traced in step if traced.item.name == "torch attention"]
     assert [op.window for op, _ in calls] == [128, None, 128, None]
     keys = [signature(traced) for traced in calls]
@@ -100,14 +100,14 @@ def test_torchs_matmul_has_the_cases_rate(step_of):
 
 
 def test_our_attention_is_capped(step_of):
-    op, launch = first(step_of("27B", 32768), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770), "attention")
     demand = of_launch(op, launch, attention_listing(False), 32768)
     flops = 4 * 32768 * 24 * 256
     assert [demand.limits(x)["matrix"] for x in (GOOD, POOR)] == pytest.approx([flops / 90e12] * 2)
 
 
 def test_sums_in_global_memory_count_for_each_chunk(step_of):
-    op, launch = first(step_of("27B", 32768), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770), "attention")
     held, stored = (of_launch(op, launch, attention_listing(x), 32768) for x in (False, True))
     cache, sums = 32768 * 4 * 2 * 256 * 2, 24 * 258 * 4
     # 64 splits have four chunks of 128 tokens each. The first only writes.
@@ -123,7 +123,7 @@ def test_narrow_stores_of_dequantize_cost_whole_lines(step_of):
 
 
 def test_a_new_kernel_of_a_heavy_op_needs_a_rule(step_of):
-    op, launch = first(step_of("27B", 32768), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770), "attention")
     unknown = Launch(Kernel("gather", "subgroup", 8, ()), 1, launch.arguments)
     with pytest.raises(NoRuleError, match="the kernel gather"):
         of_launch(op, unknown, COPYING, 0)
@@ -205,7 +205,7 @@ def test_drafting_is_queued_while_the_target_runs():
 
 
 def test_a_turn_is_padded_but_torchs_attention_takes_only_its_tokens(step_of):
-    op, call = first(step := step_of("27B", 1000, 130), "torch attention")
+    op, call = first(step := step_of("27B", 1000, 130, card=A770), "torch attention")
     assert len(op.queries) == 144
     # 24 heads × 3 tiles of 64 queries take three turns on 32 cores.
     assert of_host_call(op, call, step)["torch attention"].flops == 96 * 64 * 1130 * 256 * 4
@@ -218,7 +218,7 @@ def test_a_mixture_is_traced_in_the_default_mix_with_its_drafter(step_of):
 
 
 def test_a_load_that_does_not_fit_is_marked_and_traced_whole(step_of):
-    step = step_of("27B", 2**20, 4096)
+    step = step_of("27B", 2**20, 4096, card=A770)
     assert not step.fits
     assert len(first(step, "torch attention").op.queries) == 4096
     assert first(step, "unpage").item.arguments["capacity"] == 2**20 + 4096
@@ -254,3 +254,16 @@ def test_the_lines_hold_sampling_and_the_host(step_of):
     (idle,) = (line for line in lines if line.name == IDLE)
     launches = sum(line.launches for line in lines)
     assert idle.seconds("poor") == pytest.approx(BETWEEN_STEPS + launches * 0.33e-6)
+
+
+@pytest.mark.gpu_build
+def test_flash_attention_pays_for_every_score_up_to_the_diagonal(step_of):
+    lines = lines_of(step_of("27B", 32768, 2048), 32768, "bmg-g31")
+    (line,) = (line for line in lines if line.name == "flash_attention")
+    # A row sees 32,768 + 1,024 tokens on average. Whole chunks of tokens add under 1%.
+    flops = 4 * 2048 * (32768 + 1024) * 24 * 256
+    assert flops <= line.demand.flops < 1.01 * flops
+    assert line.demand.limits(POOR)["matrix"] == pytest.approx(line.demand.flops / 90e12)
+    # Each block of 64 queries fetches its tokens' keys and values, in 16 bits.
+    fetched = 2048 * 24 / 64 * (32768 + 1024) * 2 * 256 * 2
+    assert fetched <= line.demand.l2_bytes < 1.02 * fetched

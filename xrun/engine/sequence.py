@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from xrun.engine.request import Finish, Request
 from xrun.sampling import NOT_FINITE
 
@@ -47,6 +45,8 @@ class _PromptPhrases:
     """
 
     def __init__(self, tokens: Collection[int], size: int) -> None:
+        import numpy as np  # The scheduler must load without it.
+
         self.text, self._counts = _searchable(tokens), dict[str, int]()
         ids = np.fromiter(tokens, np.int64)
         starts = np.arange(len(ids) - size + 1)

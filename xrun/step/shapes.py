@@ -1,9 +1,8 @@
 """The limits of a step, and the padded shapes for which steps are recorded."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal, NamedTuple
-
-from xrun.kernels.layouts.operand import divide_up, round_up
 
 # Logits of prompt tokens are computed this many rows at a time, to bound their memory.
 LOGITS_ROWS = 32
@@ -83,7 +82,7 @@ class Limits:
     def bucket(self, sequences: int) -> int:
         """The padded batch size: exact up to 8, and then four sizes for each doubling."""
         step = 1 if sequences <= 8 else 1 << ((sequences - 1).bit_length() - 3)
-        return min(-(-sequences // step) * step, self.slots)
+        return min(ceil(sequences / step) * step, self.slots)
 
     def widths(self, bucket: int) -> list[int]:
         """The mean tokens per sequence for which decode steps of this batch size are recorded."""
@@ -114,11 +113,11 @@ class Limits:
             return 0, 0
         size = self.bucket(sequences + chunks) - chunks
         least_width = 2 if rows > sequences else 1
-        width = max(divide_up(rows, size), least_width)
+        width = max(ceil(rows / size), least_width)
         return size, min(size * width, self.rows)
 
     def padded_chunk(self, tokens: int) -> int:
-        return min(round_up(tokens, CHUNK_STEP), self.chunk)
+        return min(ceil(tokens / CHUNK_STEP) * CHUNK_STEP, self.chunk)
 
     def widest(self, longest: int) -> int:
         """Return `StepShape.widest` for a step with at most `longest` decode tokens per sequence.
