@@ -4,6 +4,15 @@
 #include "query_block.hpp"
 constexpr int kChunkTiles = 8, kChunk = kChunkTiles * kLanes;
 
+// e to the x, for x of at most 0. It is as precise as the library's, whose call would spill every register.
+INLINE Floats decay(Floats x) {
+  constexpr float kRounder = 12582912.f + 127.f;  // Adding it leaves a whole number's biased exponent in the low bits.
+  const Floats twos = greater(Floats(-127.f), x * 1.44269504f), whole = nearest(twos), rest = twos - whole;
+  Floats power = 1.53533619e-4f;  // the coefficients of two to the `rest`, from Cephes
+  UNROLL for (float each : {1.33988744e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.f}) power = power * rest + each;
+  return power * from_bits(bits_of(whole + kRounder) << 23);
+}
+
 // Adds left[kTall][depth] * right[depth][kColumns] to sums[kTall][kColumns]. Strides are those of the rows.
 template <int kColumns, int kLeftStride, int kSumsStride, class Start>
 INLINE void multiply(const float* left, const Floats* right, int from, int to, Floats* sums, Start start) {
@@ -70,9 +79,10 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
       Floats tops = peaks[query];
       UNROLL for (int at = 0; at < kChunkTiles; ++at) tops = greater(tops, row[at]);
       const float peak = largest(tops);
-      fades[query] = peak > peaks[query] ? exponential(peaks[query] - peak) : 1.f;
-      peaks[query] = peak, masses[query] *= fades[query];
-      for (int at = 0; at < tile_count; ++at) masses[query] += row[at] = exponential(row[at] - peak);
+      fades[query] = decay(peaks[query] - peak)[0], peaks[query] = peak;
+      Floats mass = masses[query] * fades[query];
+      UNROLL for (int at = 0; at < kChunkTiles; ++at) mass += row[at] = decay(row[at] - peak);
+      masses[query] = mass;
     }
 
     for (int first = 0; first < kRuns; first += kRunsAtOnce) {
