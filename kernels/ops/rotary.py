@@ -109,6 +109,10 @@ class Rotary(Op):
             "kKeyRotation": self.pages.format.key_rotation,
             "kValueRotation": self.pages.format.value_rotation,
         }
+        # A sub-group holds a whole head in registers, and two to round a key to int4.
+        held = self.pages.padded_size * (2 if self.pages.kind == "int4" else 1)
+        if config.is_for_gpu and held > 256:
+            constants["kRegisters"] = 256
         kernel = config.narrow_kernel("rotary", **constants)
         sizes = {"heads": heads, "kv_heads": kv_heads, "q_stride": self.q.stride(1)}
         sizes["stride"] = (self.q if heads else self.k).stride(0)

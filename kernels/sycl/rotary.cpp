@@ -101,7 +101,14 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
   };
   const bool is_query = index < heads;
   const int kv_head = index - heads;
-  Floats channels[kRuns];
+  Floats channels[kRuns], query_sum[kRuns] = {};
+  if (kSame<Cache, int4> && !is_query) {
+    const int sharing = heads / kv_heads;
+    _Pragma("nounroll") for (int own = kv_head * sharing; own < (kv_head + 1) * sharing; ++own) {
+      rotated(q + own * q_stride, q_norm, channels);
+      UNROLL for (int run = 0; run < kRuns; ++run) query_sum[run] += channels[run];
+    }
+  }
   rotated(is_query ? q + index * q_stride : k + kv_head * kHead, is_query ? q_norm : k_norm, channels);
   if (is_query) {
     UNROLL for (int run = 0; run < kRuns; ++run) store(queries + (int64_t(row) * heads + index) * kPadded + run * kLanes, channels[run]);
@@ -116,15 +123,7 @@ KERNEL(const float* q, const float* k, const float* v, const float* q_norm, cons
     }
   };
   store_scale(tile.key_scales());
-  if constexpr (kSame<Cache, int4>) {
-    const int sharing = heads / kv_heads;
-    Floats query[kRuns], total[kRuns] = {};
-    _Pragma("nounroll") for (int own = kv_head * sharing; own < (kv_head + 1) * sharing; ++own) {
-      rotated(q + own * q_stride, q_norm, query);
-      UNROLL for (int run = 0; run < kRuns; ++run) total[run] += query[run];
-    }
-    cancel_error(channels, total);
-  }
+  if constexpr (kSame<Cache, int4>) cancel_error(channels, query_sum);
   encode_cache(channels, [&](int channel, Words words) {
     for_lanes<uint32_t>(words, [&](int lane, uint32_t word) { tile.keys(channel + lane)[token] = word; });
   });
