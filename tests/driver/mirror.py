@@ -30,7 +30,7 @@ class Allocator:
 
     def __init__(self, card):
         self._card = card
-        self._open = {}  # the block that is being filled, for each size of block
+        self._shared = {2 * MIB: [], 20 * MIB: []}  # the blocks that hold several tensors, by size
         self._places = weakref.WeakKeyDictionary()  # a block and an address, for each storage
 
     def pointer_to(self, tensor):
@@ -46,9 +46,11 @@ class Allocator:
             block = Block(self._card, round_up(size, 2 * MIB))
         else:
             block_size = 2 * MIB if size <= MIB else 20 * MIB
-            block = self._open.get(block_size)
-            if block is None or block.used + size > block_size:
-                block = self._open[block_size] = Block(self._card, block_size)
+            blocks = self._shared[block_size]
+            if not any(each.used + size <= block_size for each in blocks):
+                blocks.append(Block(self._card, block_size))
+            # torch takes the smallest gap that fits.
+            block = max((x for x in blocks if x.used + size <= block_size), key=lambda x: x.used)
         address = block.address + block.used
         block.used += size
         return block, address
