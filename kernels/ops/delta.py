@@ -19,11 +19,13 @@ from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, R
 
 _RANGES = [DECODING, CHUNKS, ((1, 3), (2, 2))]
 _MIXED: Ranges = ((5, 2), (0, 35), (7, 0), (61, 2), (30, 18))  # a decode, then prefills
+_DEFERRING: Ranges = ((9, 1), (8, 3), (0, 1), (30, 1), (6, 2), (12, 1), (40, 3), (11, 4))
+DEFERRED_ROWS = 7  # Decoding writes the recurrent state once in every DEFERRED_ROWS + 1 steps.
 _SHARE = 32  # rows for each work-group of a convolution
 
 
 def note_width(key_size: int, value_size: int) -> int:
-    """The floats in Delta.pending for each draft token: key, state update, decay and padding."""
+    """The floats in Delta.pending for each token: key, state update, decay and padding."""
     return key_size + value_size + LANES
 
 
@@ -82,7 +84,8 @@ class Delta(Op):
     """The gated delta rule, then rmsnorm × silu(z) for each head. z, a and b share a row stride.
 
     Each sequence has one recurrent state. Draft rows leave it unchanged, and store their updates in
-    `pending`. The next step first applies the updates of the drafts that were accepted.
+    `pending`. The next step first applies the updates of the drafts that were accepted. Up to
+    `deferred` other decode rows wait there too, which saves writing the state.
     """
 
     mixed: Tensor  # [rows, channels]: q, k and v, as the Convolve op wrote them
@@ -97,9 +100,10 @@ class Delta(Op):
     spans: Spans
     states: Tensor  # [slots, heads, value size, key size]
     held: Tensor  # [slots, heads]: how many tokens have been applied to each recurrent state
-    # [slots, heads, drafts, note_width]: state updates of draft rows, not yet applied to `states`
+    # [slots, heads, drafts + deferred, note_width]: updates that are not yet applied to `states`
     pending: Tensor
     certain: int = 1  # how many of a decoding sequence's first rows are not drafts
+    deferred: int = 0
     out: Operand
     sigmoid_gate: bool = False  # whether the output gate is sigmoid(z) in place of silu(z)
     prompts: Segment | None = None  # the step's prefill chunks, which follow its decode rows
@@ -108,6 +112,7 @@ class Delta(Op):
     CASES = grid(key_size=128, size=128, ranges=_RANGES, places=[0, 3])
     CASES += grid(key_size=64, size=32, ranges=((20, 17), (40, 9)), places=16)
     CASES += grid(key_size=64, size=32, ranges=((9, 1), (5, 1), (7, 1)), certain=0)
+    CASES += grid(key_size=64, size=32, ranges=_DEFERRING, places=5, deferred=3)
     CASES += grid(key_size=32, size=96, ranges=CHUNKS, sigmoid=True)
     CASES += grid(ranges=_MIXED, key_size=128, size=128, places=0, dtype="bfloat16")
     CASES += grid(ranges=_MIXED, key_size=128, size=128, places=3, dtype="float16")
@@ -128,13 +133,16 @@ class Delta(Op):
                 k, change, fading = note.split_with_sizes([key_size, value_size, 1], 1)
                 state = state * fading + change * k.mT
             is_prompt = self.prompts is not None and rows.start in self.prompts.rows
+            certain = min(self.certain, rows.stop - rows.start)
+            if start and max(start - held, 0) + certain <= self.deferred:
+                certain = 0
             for position, row in enumerate(range(rows.start, rows.stop), start):
                 q, k = qk[row]
                 state = state * decay[row]
                 change = beta[row] * (v[row] - state @ k)
                 state = state + change * k.mT
                 out[row] = state @ q
-                if is_prompt or position - start < self.certain:
+                if is_prompt or position - start < certain:
                     self.states[slot] = state
                     self.held[slot] = held = position + 1
                 else:
@@ -147,7 +155,7 @@ class Delta(Op):
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         is_long = self.prompts is not None and self.prompts.widest >= LANES
         fits_registers = max(self.states.shape[2:]) <= 128
-        if is_long and fits_registers and config.dpas_rows > 0 and self.dtype != "float32":
+        if is_long and fits_registers and config.dpas_lanes == LANES and self.dtype != "float32":
             cases = partial(self.cases, _MIXED, dtype=self.dtype)
             yield Variant("chunked", Delta._chunked, cases, self.dtype)
         yield from super().variants(config)
@@ -187,7 +195,9 @@ class Delta(Op):
         With `scanned`, it only applies `pending` for prefill chunks: `_chunked` computes the rows.
         """
         _, heads, value_size, key_size = self.states.shape
-        sizes = {"kKey": key_size, "kValue": value_size, "kColumns": config.tiles}
+        # Xe2's registers are wide enough for twice the columns.
+        columns = config.tiles * (2 if config.dpas_lanes == LANES and key_size <= 128 else 1)
+        sizes = {"kKey": key_size, "kValue": value_size, "kColumns": columns}
         yield self.launch(
             config.wide_kernel("delta", **sizes, kSigmoid=self.sigmoid_gate),
             len(self.spans) * heads,
@@ -209,11 +219,12 @@ class Delta(Op):
         ranges: Ranges,
         places: int = 3,
         certain: int = 1,
+        deferred: int = 0,
         dtype: str = "float32",
         sigmoid: bool = False,
         key_heads: int = 2,
     ) -> Self:
-        """A test case. Prefill starts at the first sequence with more than `places` draft rows."""
+        """A test case. Prefill starts at the first sequence whose drafts `pending` cannot hold."""
         spans, heads = build.spans(ranges), 3 * key_heads
         states = build.watch("the states", build.normal(len(ranges), heads, size, key_size))
         pending = build.normal(len(ranges), heads, places, note_width(key_size, size)).mul_(0.3)
@@ -225,7 +236,8 @@ class Delta(Op):
         if places:
             build.watch("the pending rows", pending)
         counts = [count for _, count in ranges]
-        first = next((at for at, x in enumerate(counts) if x > certain + places), len(counts))
+        most = certain + places - deferred
+        first = next((at for at, count in enumerate(counts) if count > most), len(counts))
         firsts = [*spans.table[:, 3].tolist(), spans.rows]
         widths = [heads * size, heads, heads]
         z, a, b = build.normal(spans.rows, sum(widths)).mul_(4).split_with_sizes(widths, 1)
@@ -247,6 +259,7 @@ class Delta(Op):
             held=held,
             pending=pending,
             certain=certain,
+            deferred=deferred,
             out=build.output_operand(spans.rows, heads * size, rounded=True),
             prompts=prompts,
             dtype=dtype,
@@ -257,3 +270,5 @@ class Delta(Op):
         size, key_size = self.states.shape[2:]
         case = partial(self.case, key_size=key_size, size=size, sigmoid=self.sigmoid_gate)
         yield partial(case, ranges=ranges, **more)
+        if not more:
+            yield partial(case, ranges=_DEFERRING, places=5, deferred=3)

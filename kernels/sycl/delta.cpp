@@ -2,7 +2,7 @@
 // The state is [value][key]: lanes own keys, and a sub-group carries kColumns values through all rows.
 constexpr int kVectors = kKey / kLanes;
 constexpr int kScratch = kValue + 2;  // for each row and head: the output, the decay and beta
-constexpr int kNote = kKey + kValue + kLanes;  // a draft row's pending update: its key, change and decay
+constexpr int kNote = kKey + kValue + kLanes;  // a row's pending update: its key, change and decay
 
 INLINE float softplus(float x) {
   if (x > 20.f) return x;
@@ -10,10 +10,13 @@ INLINE float softplus(float x) {
   return e < 0.01f ? e * (1.f - e * (0.5f - e / 3.f)) : logarithm(1.f + e);  // 1 + e would drop bits
 }
 
+// One rounding, so that a pending update gives the same bits as an immediate one.
+INLINE Floats updated(Floats state, Floats key, float change) { return __builtin_elementwise_fma(key, Floats(change), state); }
+
 KERNEL(const float* mixed, const float* z, const float* a, const float* b, const float* a_log,
        const float* dt_bias, const float* norm, const Span* spans, float* states, float* held, float* pending,
        float* scratch, OPERAND(out), int stride, int key_heads, int heads, int places, int certain,
-       int first_prompt, int scanned, float epsilon) {
+       int deferred, int first_prompt, int scanned, float epsilon) {
   const int head = group_id() % heads, key_head = head / (heads / key_heads);
   const Span span = spans[group_id() / heads];
   if (!span.count) return;
@@ -25,6 +28,8 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
   scratch += (int64_t(first_row) * heads + head * span.count) * kScratch;
   states += own * kValue * kKey, pending += own * places * kNote;
   const int lag = span.start ? lesser(greater(span.start - int(held[own]), 0), places) : 0;
+  // Storing a row's update takes a sixtieth of the bytes of storing the state, so a few rows wait like drafts.
+  if (!is_prompt && span.start && lag + certain <= deferred) certain = 0;
   const int first_place = certain ? -certain : lag;  // Draft row r stores its update at first_place + r.
   const int noted = lesser(rows, places - first_place);
 
@@ -54,7 +59,7 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
       load_many<kVectors>(note, key);
       UNROLL for (int c = 0; c < kColumns; ++c)
         UNROLL for (int v = 0; v < kVectors; ++v)
-          state[c][v] = state[c][v] * note[kKey + kValue] + key[v] * note[kKey + column + c];
+          state[c][v] = updated(state[c][v] * note[kKey + kValue], key[v], note[kKey + column + c]);
     }
     if (!rows) keep();
     for (int row = 0; row < rows; ++row) {
@@ -73,7 +78,7 @@ KERNEL(const float* mixed, const float* z, const float* a, const float* b, const
         Floats recalled = 0.f, output = 0.f;
         UNROLL for (int v = 0; v < kVectors; ++v) recalled += (state[c][v] *= decay) * key(v);
         const float change = changes[c] = (values[c] - sum(recalled)) * beta;
-        UNROLL for (int v = 0; v < kVectors; ++v) output += (state[c][v] += key(v) * change) * query(v);
+        UNROLL for (int v = 0; v < kVectors; ++v) output += (state[c][v] = updated(state[c][v], key(v), change)) * query(v);
         totals[c] = sum(output);
       }
       if (leader()) UNROLL for (int c = 0; c < kColumns; ++c) result[column + c] = totals[c];

@@ -10,7 +10,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import BLOCK, Operand
 from xrun.kernels.layouts.spans import Segment
-from xrun.kernels.ops.delta import note_width
+from xrun.kernels.ops.delta import DEFERRED_ROWS, note_width
 from xrun.models.cache import Cache
 from xrun.models.config import Config
 from xrun.models.layers.basic import Linear
@@ -111,7 +111,7 @@ class DeltaNet:
         cache.add_ring(self, (self.heads, self.value_size, self.key_size))
         cache.add_ring(self, (self.heads,))
         width = note_width(self.key_size, self.value_size)
-        cache.add_ring(self, (self.heads, cache.drafts, width))
+        cache.add_ring(self, (self.heads, cache.drafts + DEFERRED_ROWS, width))
 
     def __call__(self, step: Step, x: Operand, angles: Angles) -> Tensor:
         inputs, states, held, pending = step.cache.recurrent[self]
@@ -145,6 +145,7 @@ class DeltaNet:
                 held=held.places[:, 0],
                 pending=pending.places[:, 0],
                 certain=step.certain,
+                deferred=DEFERRED_ROWS,
                 out=out,
                 sigmoid_gate=self.sigmoid_gate,
                 prompts=_prefill_segment(step),

@@ -131,3 +131,21 @@ def test_a_model_keeps_its_tokens_when_prompts_join_one_that_drafts(tiny, monkey
     for number, tokens in zip(numbers, prompts, strict=True):
         assert tokens_of(updates[number]) == reference_tokens(folder, tokens, 12)
     assert range(1, 4) in chunked
+
+
+def test_decoding_writes_the_state_once_in_four_steps_with_three_deferred():
+    def decode(deferred):
+        op, states, outputs = case(CaseBuilder(CPU), ((0, 9),), 16, "float32"), [], []
+        for position in range(9):
+            table = torch.tensor([[0, position, 1, position]], dtype=torch.int32)
+            spans = replace(op.spans, table=table)
+            backend().run(replace(op, spans=spans, prompts=None, deferred=deferred))
+            backend().wait()
+            states.append(op.states.clone())
+            outputs.append(op.out.values[position].clone())
+        return states, outputs
+
+    (eager_states, expected), (states, outputs) = decode(0), decode(3)
+    assert [at for at in range(1, 9) if not states[at].equal(states[at - 1])] == [4, 8]
+    assert states[8].equal(eager_states[8])
+    torch.testing.assert_close(outputs, expected, rtol=0, atol=0)

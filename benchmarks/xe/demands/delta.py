@@ -38,19 +38,27 @@ def convolve(op: ops.Convolve, launch: Launch, listing: Listing, length: int) ->
 
 
 def delta(op: ops.Delta, launch: Launch, listing: Listing, length: int) -> Demand:
-    """Assumes that the previous step accepted every draft, which costs the most."""
+    """Assumes that the previous step accepted every draft, which costs the most.
+
+    A step without drafts gets the mean of the steps between two writes of the state.
+    """
     spans, (heads, values, _) = len(op.spans), op.states.shape[1:]
     rows = 0 if launch.arguments["scanned"] else op.spans.rows // spans
     drafts = 0 if op.prompts else rows - 1
+    writes, replayed, noted = 1.0, float(drafts), float(drafts)
+    if rows == 1 and not op.prompts:
+        writes, replayed = 1 / (op.deferred + 1), op.deferred / 2
+        noted = 1 - writes
+    note = op.pending[0, :, 0].nbytes
     state = op.states[0].nbytes * spans * (rows > 0)
     columns = spans * heads * values / dict(launch.kernel.constants)["kColumns"]
     replay, row = sorted(listing.loops, key=lambda loop: loop.products)[-2:]
     each = (op.mixed.nbytes + size_of(op.z) + size_of(op.out)) / op.spans.rows
     return Demand(
-        2 * state + (each * rows + 2 * op.pending[0, :, :drafts].nbytes) * spans,
+        (1 + writes) * state + (each * rows + (replayed + noted) * note) * spans,
         [
             _turns(row, columns * (rows + (rows > 0))),  # Fetching the state is one more row.
-            _turns(replay, columns * drafts),
+            _turns(replay, columns * replayed),
             _turns(listing.loops[-1], spans * heads * rows),
         ],
         launch.groups,
