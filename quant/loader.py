@@ -232,9 +232,10 @@ class Loader:
             # GPTQ quantizers store a bias for every module, all zeros if the model has none.
             if part.bias or (stored.group and f"{module}.bias" in self.tensors):
                 self.tensors.claim(f"{module}.bias", (part.rows,))
+        is_mtp_layer = part.role == "layer" and part.name.startswith("mtp.")
+        role = "draft" if is_mtp_layer and self.policy.int4_mtp else part.role
         layouts = {
-            (self.policy.format_for(x, part.role, part.sensitive), x.width, x.rearranged)
-            for x in copies
+            (self.policy.format_for(x, role, part.sensitive), x.width, x.rearranged) for x in copies
         }
         if len(layouts) > 1:
             raise self.tensors.fault(

@@ -29,6 +29,8 @@ class Policy:
     mixed: bool = False  # whether int4 quantization uses the 4-, 5- and 6-bit formats of MIX
     # Whether the output head is quantized to INT8 at load even though the layers are not.
     int8_head: bool = False
+    stored_head: bool = False  # whether the output head stays as stored though the layers do not
+    int4_mtp: bool = False  # whether the MTP head's float weights are quantized to 4 bits
     expert_parallel: bool = False
     host_layers: int = 0  # how many layers have their experts offloaded to host memory
     disk_embedding: bool = False  # whether the embedding's rows are read from disk as needed
@@ -45,6 +47,8 @@ class Policy:
             return Format(stored.kind, columns.group, stored.scale, *details)
         if stored.inexact:
             return _quantized("int8", len(columns.own), BLOCK)
+        if role == "head" and self.stored_head:
+            return self.unquantized(stored.kind)
         if self.mixed and role != "router":
             layer_bits = 5 if sensitive else 4
             return MIX[6 if role == "head" else layer_bits]

@@ -184,7 +184,7 @@ def start(checkpoint, on_ranks, tmp_path):
         cache = CACHES.get(cell["cache"], dtype)
         oracle = functools.partial(reference_logits, held)
         if rounds_inputs(cell, engine.plan):
-            only_head = cell["weights"] == "fp8"
+            only_head = cell["weights"].startswith("fp8")
             oracle = functools.partial(
                 logits_with_rounded_inputs, held, source, only_head=only_head
             )
@@ -195,11 +195,11 @@ def start(checkpoint, on_ranks, tmp_path):
 
 def rounds_inputs(cell, plan):
     """Whether some matmuls round their inputs to 8 bits. Beside FP8 layers, the head is INT8."""
-    return plan.dtype != "float32" and cell["weights"] not in ("float", "fp8 blocks")
+    return plan.dtype != "float32" and cell["weights"] != "float"
 
 
 def has_integer_layers(cell, plan):
-    return rounds_inputs(cell, plan) and cell["weights"] != "fp8"
+    return rounds_inputs(cell, plan) and not cell["weights"].startswith("fp8")
 
 
 def bound_for(cell, plan):

@@ -97,8 +97,8 @@ class EngineOptions:
     )
     head_dtype: str = setting(
         "auto",
-        "int8 quantizes an output head that is stored unquantized.",
-        choices=("auto", "int8"),
+        "For an output head that is stored unquantized. auto quantizes a quantized model's.",
+        choices=("auto", "int8", "stored"),
         before=_name,
     )
     kv_cache_dtype: str = setting(

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.batch.lines import by_id, numbered, texts
+from tests.support import exports
 from xrun.answer.answer import Answer
 from xrun.batch.results import settings_digest
 from xrun.batch.rows import digest
@@ -181,6 +182,21 @@ def test_a_job_that_began_when_int4_meant_group_128_goes_on_so(batch):
     began = json.loads(first)["xrun"]["model"]
     assert [json.loads(x)["xrun"]["model"] for x in OUT.read_text().splitlines()] == [began] * 4
     assert batch(ROWS, *job, "--overwrite")[0] == 0
+    assert began not in OUT.read_text()
+
+
+def test_a_job_that_began_with_a_16_bit_head_keeps_it(batch, tiny, tmp_path):
+    source = tiny("qwen3", tie_word_embeddings=False)
+    folder, _ = exports.compressed(source, tmp_path / "int4", preset="W4A16")
+    job = (*JOB, "--dtype", "bfloat16", "--backend", "torch")
+    assert batch(ROWS, *job, "--head-dtype", "stored", model=folder)[0] == 0
+    first = OUT.read_text().splitlines(keepends=True)[0]
+    OUT.write_text(first)
+    code, _, err = batch(ROWS, *job, "--resume", model=folder)
+    assert (code, "began with --head-dtype stored" in err) == (0, True)
+    began = json.loads(first)["xrun"]["model"]
+    assert [json.loads(x)["xrun"]["model"] for x in OUT.read_text().splitlines()] == [began] * 4
+    assert batch(ROWS, *job, "--overwrite", model=folder)[0] == 0
     assert began not in OUT.read_text()
 
 

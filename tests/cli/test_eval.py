@@ -139,7 +139,15 @@ def test_a_comparison_with_itself_is_pointed_out(xrun, text):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ("unquantized", {"quantization": "auto", "group_size": None, "kv_cache_dtype": "auto"}),
+        (
+            "unquantized",
+            {
+                "quantization": "auto",
+                "group_size": None,
+                "head_dtype": "stored",
+                "kv_cache_dtype": "auto",
+            },
+        ),
         ("KV_cache_dtype=auto, dtype=half", {"kv_cache_dtype": "auto", "dtype": "half"}),
         ("quantization=int8", {"quantization": "int8", "group_size": None}),
         ("group-size=64,quantization=int8", {"quantization": "int8", "group_size": 64}),

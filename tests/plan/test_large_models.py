@@ -31,7 +31,7 @@ def stored_bytes(tensors):
 def test_gpt_oss_20b_fits_a_b60_at_its_own_size(tmp_path):
     tensors = write_release(tmp_path, MODELS["gpt-oss-20b"].settings)
     assert (len(tensors), stored_bytes(tensors)) == (459, 13_761_264_768)  # as its index has them
-    plan = plan_on("b60", tmp_path)
+    plan = plan_on("b60", tmp_path, head_dtype="stored")
     assert plan.memory.weights == pytest.approx(stored_bytes(tensors), rel=0.002)
     assert (plan.max_model_len, plan.window, plan.host_weights) == (131072, 128, None)
 
@@ -94,8 +94,8 @@ def test_a_thousand_tokens_leave_the_table_out_of_memory(tmp_path):
 
 def test_a_short_context_is_no_answer_where_weights_can_move(tmp_path):
     write_release(tmp_path, MODELS["gpt-oss-20b"].settings)
-    assert 512 <= plan_on("a770", tmp_path, n_cpu_moe=0).max_model_len < 8192
-    plan = plan_on("a770", tmp_path)
+    assert 512 <= plan_on("a770", tmp_path, n_cpu_moe=0, head_dtype="stored").max_model_len < 8192
+    plan = plan_on("a770", tmp_path, head_dtype="stored")
     assert plan.max_model_len >= 32768
     assert (plan.disk_table_bytes, plan.host_weights) == (201088 * 2880 * 2, None)
 

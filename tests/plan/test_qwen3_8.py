@@ -49,6 +49,9 @@ def model(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+HEAD_SAVING = 248320 * 5120 * (1 - 2 / 128)  # bytes, from 16 bits to INT8
+
+
 def plan_at_64k(folder, card):
     options = EngineOptions(
         model=str(folder),
@@ -71,7 +74,7 @@ def test_it_fits_a_b70_with_every_tensor(model):
     assert plan.memory.state >= (plan.max_num_seqs + plan.cached_prefixes) * 144 * 2**20
     draft_copy = 248320 * 5120 * (1 / 2 + 2 / 128)
     on_disk = sum(size_of(*each) for each in text.values())
-    assert plan.memory.weights == pytest.approx(on_disk + draft_copy, rel=0.01)
+    assert plan.memory.weights == pytest.approx(on_disk + draft_copy - HEAD_SAVING, rel=0.01)
     packed = {name.removesuffix(".qweight") for name in text if name.endswith(".qweight")}
     assert len(packed) == 407
     assert all("int4" in plan.weight_formats[name] for name in packed)
@@ -101,4 +104,4 @@ def test_a_step_takes_at_most_nine_launches_a_layer(model):
     plan = make_plan(options, open_checkpoint(options.model), card="b70")
     assert plan.launches_per_step <= 9 * 64 + 8  # Embedding, angles, norm, head; sampling is 4.
     read = sum(size_of(*y) for x, y in model[1].items() if not re.search("visual|mtp|embed_t", x))
-    assert plan.ceiling_steps_per_s == pytest.approx(608e9 / read, rel=0.01)
+    assert plan.ceiling_steps_per_s == pytest.approx(608e9 / (read - HEAD_SAVING), rel=0.01)

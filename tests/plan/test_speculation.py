@@ -85,7 +85,7 @@ def test_a_drafter_is_counted_as_it_is_allocated(trained, drafter, kind):
     plain = plan_for(trained.folder, mtp=0, max_model_len=512, max_num_seqs=4, dtype="bfloat16")
     assert (plan.speculation.method, plan.speculation.quantization) == (
         "dflash" if "dflash" in kind else "draft_model",
-        "int8",
+        "int4",
     )
     assert plan.memory.weights - plain.memory.weights >= plan.drafter_bytes > 0
     assert plan.memory.kv_cache == sum(x.pool.nbytes for x in program.cache.pages.values())

@@ -1,4 +1,4 @@
-"""--head-dtype int8."""
+"""--head-dtype, and what else a quantized model quantizes by default."""
 
 import json
 import shutil
@@ -52,6 +52,41 @@ def test_a_head_that_is_quantized_anyway_stays_as_it_is(tiny, tmp_path):
     assert "stored as int4" in asked.notes[0]
     assert (asked.weight_formats, asked.int8_head) == (plain.weight_formats, False)
     assert not plan_for(tiny("llama"), quantization="int4", **INT8).int8_head
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"dtype": "bfloat16"}, "int8"),
+        ({"dtype": "bfloat16", "head_dtype": "stored"}, "bfloat16"),
+        ({"dtype": "float32"}, "float32"),
+    ],
+)
+def test_a_quantized_checkpoints_head_becomes_int8_by_default(tiny, tmp_path, options, kind):
+    source = tiny("qwen3", tie_word_embeddings=False)
+    folder, _ = exports.compressed(source, tmp_path / "int4", preset="W4A16")
+    assert plan_for(folder, **options).weight_formats["lm_head"].split()[0] == kind
+
+
+def test_a_head_stays_as_stored_in_an_unquantized_model_or_on_request(tiny):
+    folder = tiny("llama", tie_word_embeddings=False)
+    plain = plan_for(folder, dtype="bfloat16")
+    asked = plan_for(folder, dtype="bfloat16", quantization="int4", head_dtype="stored")
+    assert plain.weight_formats["lm_head"] == asked.weight_formats["lm_head"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"quantization": "int8"}, "int4"),
+        ({"quantization": "int8", "speculative_config": {"quantization": "none"}}, "int8"),
+        ({"quantization": "int8", "dtype": "float32"}, "int8"),
+        ({}, "bfloat16"),
+    ],
+)
+def test_a_quantized_models_mtp_head_becomes_int4(trained, options, kind):
+    formats = plan_for(trained.folder, **{"dtype": "bfloat16"} | options).weight_formats
+    assert formats["mtp.layers.0.mlp.gate_proj"].split()[0] == kind
 
 
 def test_the_second_load_quantizes_nothing(tiny, monkeypatch):

@@ -79,6 +79,7 @@ def model_digest(llm: "LLM") -> str:
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
             *(["mixed bits"] if plan.mixed_bits else []),
             *(["int8 head"] if plan.int8_head else []),
+            *(["stored head"] if plan.policy.stored_head else []),
             *(image_options if plan.takes_images else []),
         ]
     )

@@ -134,7 +134,7 @@ def batch(
         if images or (count and with_images == count):
             # Require vision, so that a text-only model is refused now and does not fail every row.
             options = replace(options, vision=True)
-        options = _with_original_group_size(options, earlier, terminal)
+        options = _with_original_formats(options, earlier, terminal)
         llm = open_to_generate(options, settings, terminal, images=with_images > 0)
         earlier.require("model", model_digest(llm))
         report = BatchReport(terminal, earlier, path)
@@ -182,17 +182,25 @@ def batch(
     report.raise_if_failed()
 
 
-def _with_original_group_size(
+def _with_original_formats(
     options: EngineOptions, earlier: ResumeState, terminal: Terminal
 ) -> EngineOptions:
-    """Keep --group-size 128 when resuming an int4 job that began when 128 was the default."""
+    """Resume a job with the weight formats that it began with, if they were once the default."""
     from xrun.api import LLM
 
-    if earlier.digests and options.quantization == "int4" and not options.group_size:
-        with suppress(ModelError):  # Any error that matters recurs when the model is opened.
+    if not earlier.digests:
+        return options
+    with suppress(ModelError):  # Any error that matters recurs when the model is opened.
+        if options.quantization == "int4" and not options.group_size:
             llm = LLM(replace(options, group_size=128), terminal.progress)
             if llm.plan.quantizes_at_load and ("model", model_digest(llm)) in earlier.facts:
                 terminal.note(f"{earlier.name} began with --group-size 128, and goes on with it.")
+                return llm.options
+        llm = LLM(options, terminal.progress)
+        if options.head_dtype == "auto" and llm.plan.int8_head:
+            llm = LLM(replace(options, head_dtype="stored"), terminal.progress)
+            if ("model", model_digest(llm)) in earlier.facts:
+                terminal.note(f"{earlier.name} began with --head-dtype stored, and keeps it.")
                 return llm.options
     return options
 

@@ -35,7 +35,7 @@ _CHANGEABLE = (
     *("model", "revision", "dtype", "quantization", "group-size", "head-dtype"),
     *("kv-cache-dtype", "device", "backend"),
 )
-_AS_STORED = {"quantization": "auto", "group_size": None, "head_dtype": "auto"}
+_DEFAULT_WEIGHTS = {"quantization": "auto", "group_size": None, "head_dtype": "auto"}
 
 
 def evaluate(
@@ -134,7 +134,7 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
         name, _, value = (part.strip() for part in change.partition("="))
         name = name.lower().replace("_", "-").removeprefix("--")
         if name == "unquantized" and not value:
-            values = _AS_STORED | {"kv_cache_dtype": "auto"} | values
+            values = _DEFAULT_WEIGHTS | {"head_dtype": "stored", "kv_cache_dtype": "auto"} | values
         elif name not in _CHANGEABLE or not value:
             raise UsageError(
                 f"Unknown setting {change!r} for --against or --also. Write unquantized, or "
@@ -146,7 +146,8 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
     # Changing the model resets the revision and quantization options, and changing the quantization
     # resets the group size, unless `changes` sets them too.
     if "model" in values:
-        values = _AS_STORED | {"revision": None} | values | {"model": model_of(values["model"])}
+        values["model"] = model_of(values["model"])
+        values = _DEFAULT_WEIGHTS | {"revision": None} | values
     if "quantization" in values:
         values = {"group_size": None} | values
     return replace(options, **values)
@@ -164,7 +165,8 @@ def _default_comparison(options: EngineOptions, terminal: Terminal) -> tuple[str
     from xrun.api import LLM
     from xrun.evaluate.evaluation import for_windows
 
-    if options != apply_changes(options, "unquantized"):
+    unquantized = apply_changes(options, "unquantized")
+    if options not in (unquantized, replace(unquantized, head_dtype="auto")):
         return "unquantized", []
     if LLM(for_windows(options, 2), terminal.progress).plan.quantization != "none":
         return None, []  # The checkpoint is already quantized, so there is nothing to compare.
@@ -230,6 +232,8 @@ def _labels(models: Sequence["LLM"]) -> list[str]:
                 facts.append(f"group {_groups(plan)}")
         if plan.int8_head:
             facts.append("int8 head")
+        if plan.policy.stored_head:
+            facts.append("stored head")
         if plan.kv_cache_dtype != plan.dtype:
             facts.append(f"{plan.kv_cache_dtype} cache")
         labels.append(", ".join(facts))

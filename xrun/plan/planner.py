@@ -128,16 +128,27 @@ class _Planner:
                 policy = replace(policy, mixed=True, group_size=MIX[4].subblock)
         elif options.group_size:
             notes.append("--group-size has an effect only on weights that are quantized at load.")
-        if options.head_dtype == "int8":
-            head = model.lm_head.matrices[0].weight.format
-            if head.group:
-                notes.append(f"--head-dtype has no effect: the output head is stored as {head}.")
-            else:
-                policy = replace(policy, int8_head=not policy.at_load)
+        # float32 promises exact results, so it rounds no weight that the user did not ask for.
+        is_lean = bool(policy.at_load or _stored_method(loader)) and options.dtype != "float32"
+        policy = self._head_policy(policy, is_lean)
+        if is_lean and policy.mtp and self.speculation:
+            policy = replace(policy, int4_mtp=self.speculation.quantization != "none")
         if options.n_cpu_moe and not model.experts:
             notes.append("--n-cpu-moe has no effect on a model without experts.")
         host_layers = min(options.n_cpu_moe or 0, len(model.experts))
         return replace(policy, host_layers=host_layers, disk_embedding=host_layers > 0)
+
+    def _head_policy(self, policy: Policy, int8_by_default: bool) -> Policy:
+        wanted, stored = self.options.head_dtype, self.model.lm_head.matrices[0].weight.format
+        if stored.group:
+            if wanted == "int8":
+                note = f"--head-dtype has no effect: the output head is stored as {stored}."
+                self.notes.append(note)
+            return policy
+        if policy.at_load:
+            return replace(policy, stored_head=wanted == "stored")
+        is_int8 = int8_by_default if wanted == "auto" else wanted == "int8"
+        return replace(policy, int8_head=is_int8)
 
     def _settle_drafter(self, given: set[str]) -> None:
         options, settled = self.options, self.speculation
@@ -241,7 +252,7 @@ class _Planner:
             device_name=device.name,
             tensor_parallel_size=self.ranks,
             backend=options.backend,
-            kernel_config=tuned_config(torch.device(device.id), device.name, device.has_dpas),
+            kernel_config=tuned_config(torch.device(device.id), device.name, device.dpas_lanes),
             enforce_eager=options.enforce_eager or options.backend == "torch",
             rounds_activations=has_integers and options.dtype != "float32",
             step_timeout=float(options.step_timeout),

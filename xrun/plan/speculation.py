@@ -90,7 +90,10 @@ def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation 
     given = {"method": "draft_model"} | given
     known = set(declared(Speculation))
     if given["method"] not in _OWN_CHECKPOINT:
-        known -= {"model", "revision", "quantization"}
+        known -= {"model", "revision"}
+        # The only choice for an MTP head is to keep it as stored.
+        if (given["method"], given.get("quantization")) != ("mtp", "none"):
+            known.remove("quantization")
     if unused := sorted(given.keys() - known):
         notes.append(f"Ignoring {', '.join(unused)} in --speculative-config: no effect here.")
     try:
@@ -163,9 +166,8 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
             )
         quantization = "none"
     elif quantization == "auto":
-        # Quantize the drafter to int8, except under --dtype float32, which promises exact results
-        # for drafts too.
-        quantization = "none" if loader.policy.dtype == "float32" else "int8"
+        # --dtype float32 promises exact results for drafts too.
+        quantization = "none" if loader.policy.dtype == "float32" else "int4"
     return replace(
         speculation, method=method, num_speculative_tokens=count, quantization=quantization
     )
