@@ -11,6 +11,7 @@ import torch
 from xrun.kernels.runtime.kernel import Constant, Kernel, Simd
 
 MANY_ROWS = 64
+TORCH_ROWS = 256  # From so many prefill rows, torch's matmul may beat a GEMM on the matrix units.
 # The names under which `--json` output reports KernelConfig's `simd` and `subgroups` fields.
 JSON_KEYS = {"simd": "dialect", "subgroups": "parts"}
 # A work-group has at most 512 work-items on integrated GPUs, or if a kernel uses many registers.
@@ -33,13 +34,19 @@ class KernelConfig:
     # Whether steps replay as graphs. Off on the CPU device, which leaks 2 KB per replayed launch.
     as_graph: bool = False
     torch_rows: int = 0  # the fewest prefill rows for which torch's matmul is used; 0 for never
-    dpas_rows: int = 0  # the fewest rows for which matmuls use the matrix units; 0 for never
+    dpas_lanes: int = 0  # the width of the GPU's matrix units; 0 if it has none
+    dpas_rows: int = 0  # the fewest rows for which decoding's matmul uses those units; 0 for never
     emulates_dpas: bool = False  # lets a device without matrix units test the DPAS kernels
     strict: bool = False  # for tests: reverses the order of sub-groups, and checks block loads
 
     @property
     def is_for_gpu(self) -> bool:
         return self.simd == "subgroup"
+
+    @property
+    def matrix_unit(self) -> dict[str, Constant]:
+        """The constants of sycl/matrix_unit.hpp."""
+        return {"kUnitLanes": self.dpas_lanes, "kEmulated": self.emulates_dpas}
 
     def to_json(self) -> dict[str, Any]:
         return {JSON_KEYS.get(name, name): value for name, value in asdict(self).items()}
@@ -77,8 +84,11 @@ XE = KernelConfig(
     as_graph=True,
     torch_rows=MANY_ROWS,
 )
-# The config for Battlemage and later. Older GPUs use dp4a, as their matrix units have only 8 lanes.
-XE2 = replace(XE, name="xe2", queries=48, torch_rows=256, dpas_rows=3)
+# Alchemist decodes with dp4a, since few rows cannot repay arranging the weights for its units.
+ALCHEMIST = replace(XE, name="alchemist", torch_rows=TORCH_ROWS, dpas_lanes=8)
+# The config for Battlemage and later.
+XE2 = replace(XE, name="xe2", queries=48, torch_rows=TORCH_ROWS, dpas_lanes=16, dpas_rows=3)
+EMULATED_ALCHEMIST = replace(ALCHEMIST, name="alchemist-emulated", emulates_dpas=True)
 EMULATED_XE2 = replace(XE2, name="xe2-emulated", emulates_dpas=True)
 
 
@@ -96,7 +106,7 @@ def cpu_configs() -> list[KernelConfig]:
     return [*fast, PLAIN_CPU]
 
 
-def config_for(device: torch.device, dpas: bool = False) -> KernelConfig:
+def config_for(device: torch.device, dpas_lanes: int = 0) -> KernelConfig:
     if device.type == "cpu":
         return cpu_configs()[0]
-    return XE2 if dpas else XE
+    return {0: XE, 8: ALCHEMIST, 16: XE2}[dpas_lanes]

@@ -130,6 +130,10 @@ class Op(ABC):
         """Yield the implementations that can compute this op under `config`, fastest first."""
         yield Variant("plain", type(self).lower, self.cases)
 
+    def rivals(self, config: KernelConfig) -> list[Variant]:
+        """The variants between which timing decides, if the op has a size class."""
+        return list(self.variants(config))
+
     def cases(self) -> Cases:
         """Test cases for the start-up kernel check, covering all code that this op could run."""
         return self.all_cases()

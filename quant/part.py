@@ -55,6 +55,7 @@ class Matrix:
     bias: Tensor | None
     # [experts, width]: for a permuted weight, the input column that each of its columns multiplies
     order: Tensor | None
+    is_head: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -63,4 +64,4 @@ class Matrix:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         weight = self.weight.map(change)
         bias, order = (None if each is None else change(each) for each in (self.bias, self.order))
-        return Matrix(weight, self.height, bias, order)
+        return Matrix(weight, self.height, bias, order, self.is_head)

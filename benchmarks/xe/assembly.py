@@ -48,6 +48,9 @@ class Instruction(NamedTuple):
     def products(self) -> int:
         """The multiply-adds that the instruction does."""
         if self.name.startswith("dpas"):
+            result, _, weights, *_ = (x.partition(":")[0] for x in self.operands.split())
+            if result == weights:  # On Alchemist, the compiler starts a run with such a dummy.
+                return 0
             depth, rows = map(int, self.name.partition(".")[2].split("x"))
             return rows * self.lanes * depth * (4 if re.search(r":u?b\b", self.operands) else 2)
         if self.name == "dp4a":

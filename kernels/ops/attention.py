@@ -104,7 +104,7 @@ class PagedAttention(AttentionInputs):
 
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         kind, segment = self.pages.kind, self.segment
-        if config.dpas_rows > 0 and "float32" not in (self.dtype, kind):
+        if config.dpas_lanes and "float32" not in (self.dtype, kind):
             # Queries in int8 are about as precise as in bfloat16.
             is_coarse = kind == "bfloat16" or self.pages.format.is_integer
             yield Variant("flash", flash, self.cases, "bfloat16" if is_coarse else "float16")

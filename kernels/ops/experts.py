@@ -10,7 +10,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Cases, Op, Work, grid, row_stride
+from xrun.kernels.op import Argument, Cases, Op, Work, grid, row_stride
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
@@ -111,6 +111,22 @@ class Combine(Op):
     shared_gate: Tensor | None  # [rows, 1]
     out: Tensor
 
+    @property
+    def choices(self) -> int:
+        return self.routing.places.shape[1]
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        """The arguments of sycl/mixture.hpp."""
+        return {
+            "results": self.results,
+            "weights": self.routing.weights,
+            "places": self.routing.places,
+            "shared": self.shared,
+            "shared_gate": self.shared_gate,
+            "gate_stride": row_stride(self.shared_gate),
+        }
+
     def reference(self) -> None:
         places = self.routing.places.long()
         weighted = self.results[places] * self.routing.weights[..., None]
@@ -121,20 +137,26 @@ class Combine(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, width = self.out.shape
         splits = divide_up(width, config.subgroups * BLOCK) if config.is_for_gpu else 1
-        kernel = config.kernel("combine", kChoices=self.routing.places.shape[1])
-        sizes = {"width": width, "splits": splits, "gate_stride": row_stride(self.shared_gate)}
-        yield self.launch(kernel, rows * splits, self.routing, **sizes)
+        kernel = config.kernel("combine", kChoices=self.choices)
+        yield self.launch(kernel, rows * splits, self, width=width, splits=splits)
 
     @classmethod
     def case(cls, build: CaseBuilder, choices: int = 3) -> Self:
+        op = cls.inputs_case(build, choices, 288)
+        build.watch("the output", op.out)
+        return op
+
+    @classmethod
+    def inputs_case(cls, build: CaseBuilder, choices: int, width: int) -> Self:
+        """A test case whose output is not compared."""
         routing = Route.routing_case(build, experts=max(21, choices), choices=choices)
         return cls(
-            results=build.normal(routing.pairs, 288),
+            results=build.normal(routing.pairs, width),
             routing=routing,
-            shared=build.normal(38, 288),
+            shared=build.normal(38, width),
             shared_gate=build.normal(38, 32)[:, :1],
-            out=build.output(38, 288),
+            out=build.allocate((38, width)),
         )
 
     def cases(self) -> Cases:
-        yield partial(self.case, choices=self.routing.places.shape[1])
+        yield partial(self.case, choices=self.choices)

@@ -1,4 +1,4 @@
-"""Attention's kernels for blocks of queries: on Xe2's matrix units, and tiled for a CPU."""
+"""Attention's kernels for blocks of queries: on the matrix units, and tiled for a CPU."""
 
 from dataclasses import replace
 
@@ -24,8 +24,10 @@ _TILED_ROWS, _TILED_QUERIES = 6, 48
 
 def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Work:
     runs = op.pages.padded_size // LANES
-    own_runs = divide_up(runs, _MOST_SUBGROUPS)
-    vectors = min(_MOST_VECTORS, _MOST_SUMS // own_runs)
+    # Alchemist's registers are half as wide, so twice the sub-groups hold half as much each.
+    narrowing = LANES // config.dpas_lanes
+    own_runs = divide_up(runs, _MOST_SUBGROUPS * narrowing)
+    vectors = min(_MOST_VECTORS // narrowing, _MOST_SUMS // narrowing**2 // own_runs)
     if op.picks is not None and op.is_one_chunk:
         joining, op = _join_picks(op, config, workspace, max(vectors * LANES // op.sharing, 1))
         yield joining
@@ -33,7 +35,8 @@ def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Wo
         # These steps have few and fixed widths, so each gets a kernel with no spare queries.
         needed = divide_up(op.segment.widest * op.sharing, LANES)
         vectors = divide_up(needed, divide_up(needed, vectors))
-    teams = 2 if vectors == _MOST_VECTORS and own_runs > 1 else 1
+    teams = 2 if vectors * narrowing == _MOST_VECTORS and own_runs * narrowing > 1 else 1
+    lines = _LINES_AT_ONCE.get(op.pages.kind, 4 * teams)
     kernel = config.kernel(
         "flash_attention",
         round_up(divide_up(runs, own_runs), teams),
@@ -41,10 +44,10 @@ def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Wo
         kQueries=vectors * LANES,
         kSparse=op.picks is not None,
         kTeams=teams,
-        kLinesAtOnce=_LINES_AT_ONCE.get(op.pages.kind, 4 * teams),
-        kTilesAtOnce=4 if op.pages.format.is_scaled else 2,
-        kRegisters=256 if vectors * (own_runs + 1) > 3 else 128,
-        kEmulated=config.emulates_dpas,
+        kLinesAtOnce=lines if narrowing == 1 else min(lines // 2, 2),
+        kTilesAtOnce=(4 if op.pages.format.is_scaled else 2) // narrowing,
+        kRegisters=256 if vectors * (own_runs + 1) * narrowing > 3 else 128,
+        **config.matrix_unit,
     )
     # With twice the registers, a GPU holds half as many work-groups.
     groups = config.groups * 128 // kernel.registers

@@ -12,17 +12,22 @@ from torch import Tensor
 from xrun.kernels.config import MANY_ROWS, KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
-from xrun.kernels.layouts.routing import Routing
-from xrun.kernels.op import Cases, HostCall, Op, Variant, Work
+from xrun.kernels.op import Argument, Cases, HostCall, Variant, Work
 from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
-from xrun.kernels.runtime.kernel import Constant
+from xrun.kernels.ops.gemm import GEMM_ROWS, gemm, input_scales, rounding_blocks
+from xrun.kernels.ops.matmul_inputs import MatmulInputs
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
 
 _REFERENCE_WEIGHTS = 1 << 21  # The torch reference dequantizes this many weights at a time.
 _TILE_WEIGHTS = 1 << 26  # This many weights are dequantized for each call of torch's matmul.
 _CASE_DTYPES = {"float32": "float32", "float16": "float16", "e5m2": "float16"}
+_GEMM_FORMATS = (
+    Format("int4", 128, "float16"),
+    Format("int4", 192, "bfloat16", zeros=True),
+    Format("int8", 64, "float16"),
+)
 _DPAS_ROWS = 16  # the most input rows that a DPAS matmul holds in registers
 _LOCAL_BYTES = 1 << 16  # the most shared local memory that a GPU work-group may use
 _GROUP_BYTES = 1 << 18  # the most input bytes per CPU work-group, so they fit the core's cache
@@ -32,24 +37,12 @@ _GROUP_BYTES = 1 << 18  # the most input bytes per CPU work-group, so they fit t
 KSplit = Literal["usual", "wide", "narrow"]
 
 
-class Matmul(Op):
+class Matmul(MatmulInputs):
     """out = x Wᵀ + bias. With integer weights, x's int8 quantization is used if x has one.
 
     With a routing, the weight is a stack of experts, and `out` has a row for each (row, expert).
     """
 
-    weight: PackedWeight
-    x: Operand
-    out: Operand
-    bias: Tensor | None = None  # [panels * PANEL]
-    # Whether 32-row weight panels alternate between gate and up, which `activation` combines.
-    gated: bool = False
-    activation: str = "Silu"
-    routing: Routing | None = None
-    # The row of x for each row of `out`; None if both are in the same order.
-    sources: Tensor | None = None
-    prompt_rows: int = 0  # the step's prefill rows; torch's matmul pays off only for many
-    dtype: str = "float32"
     # Overrides split-K, so that a small test case uses the same kernel as a large matmul.
     split: KSplit | None = None
 
@@ -57,20 +50,25 @@ class Matmul(Op):
         x = self.x.rounded() if self.weight.format.is_integer else self.x.values
         x = x.float()
         if self.routing is None:
-            self.out.write(self._product(x, slice(0, self.weight.panels)))
+            self.out.write(self._product(x, self.weight, self.bias))
             return
         each = self.weight.panels // self.routing.expert_count
         for expert, places in self.routing:
             rows = x[places] if self.sources is None else x[self.sources[places].long()]
-            product = self._product(rows, slice(expert * each, (expert + 1) * each))
-            self.out.narrow(places.start, len(rows)).write(product)
+            weight = self.weight[expert * each : (expert + 1) * each]
+            bias = None if self.bias is None else self.bias.view(-1, each * PANEL)[expert]
+            self.out.narrow(places.start, len(rows)).write(self._product(rows, weight, bias))
+        if self.shared:
+            rows = x[self.routing.pairs :] if self.sources is None else x
+            product = self._product(rows, self.shared, None)
+            self.out.narrow(self.routing.pairs, len(rows)).write(product)
 
-    def _product(self, x: Tensor, panels: slice) -> Tensor:
-        weight, step = self.weight[panels], divide_up(_REFERENCE_WEIGHTS, PANEL * self.weight.width)
+    def _product(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        step = divide_up(_REFERENCE_WEIGHTS, PANEL * weight.width)
         tiles = (weight[at : at + step] for at in range(0, weight.panels, step))
         out = torch.cat([x @ tile.dequantize().T for tile in tiles], 1)
-        if self.bias is not None:
-            out += self.bias.view(-1, PANEL)[panels].flatten()
+        if bias is not None:
+            out += bias
         if not self.gated:
             return out
         gate, up = out.view(len(x), -1, 2, PANEL).unbind(2)
@@ -85,11 +83,21 @@ class Matmul(Op):
         return self.dtype != "float32" and self.weight.format.kind in (self.dtype, "e4m3", "e5m2")
 
     @property
-    def _gating(self) -> dict[str, Constant]:
-        return {"kGated": self.gated, "Gate": self.activation if self.gated else "Silu"}
+    def suits_gemm(self) -> bool:
+        return self.dtype != "float32" and self.rows_of_a_weight >= GEMM_ROWS and not self.shared
+
+    def rivals(self, config: KernelConfig) -> list[Variant]:
+        """Only the GEMM has a rival. The later variants cannot read an input of 16 bits."""
+        first, *others = self.variants(config)
+        return [first, others[0]] if first.name == "gemm" else [first]
 
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         cases, least = partial(self._cases, config), config.dpas_rows
+        rounds_to: str | None
+        if config.dpas_lanes and self.suits_gemm:
+            # int8 is about as precise as bfloat16.
+            rounds_to = "bfloat16" if rounding_blocks(self, config) else self.dtype
+            yield Variant("gemm", gemm, partial(self._gemm_cases, config), rounds_to)
         if 0 < config.torch_rows <= self.prompt_rows and not self.routing:
             torch_cases = partial(cases, [config.torch_rows + 3])
             yield Variant("torch", Matmul.through_torch, torch_cases, self.dtype)
@@ -121,8 +129,8 @@ class Matmul(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
         weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
-        experts, sides = routing.expert_count if routing else 1, 2 if self.gated else 1
-        panels = weight.panels // experts // sides
+        sides = 2 if self.gated else 1
+        panels = self.panels // sides
         held = self._held_rows(config, unit)
         subgroups, group_rows = config.subgroups, held
         if subgroups > 1:
@@ -139,20 +147,24 @@ class Matmul(Op):
             kByteDots=unit == "dp4a",
             Matrix=("int8" if rounded else self.dtype) if unit == "dpas" else "void",
             kEmulated=config.emulates_dpas and unit == "dpas",
-            **self._gating,
+            **self.gating,
             kRows=held,
             kTiles=config.tiles,
             kPages=config.prefetch_pages,
         )
-        groups = panels * (len(routing.runs) if routing else divide_up(rows, group_rows))
-        sizes = {"rows": rows, "group_rows": group_rows, "panels": panels}
-        runs = routing.runs if routing else None
-        launch = self.launch(kernel, groups, weight, runs=runs, **sizes)
-        detail = f"{weight.format.kind} {weight.panels // experts * PANEL}×{weight.width}"
-        yield launch._replace(
-            weight_bytes=round(weight.nbytes * (routing.share_read if routing else 1)),
-            detail=f"{detail} experts" if routing else detail,
-        )
+        run_count = len(routing.runs) if routing else divide_up(rows, group_rows)
+        given: dict[str, Argument] = {
+            "runs": routing.runs if routing else None,
+            "rows": self.out.rows,
+            "group_rows": group_rows,
+            "panels": panels,
+            "pairs": routing.pairs if routing else 0,
+            "shared_run": run_count if self.shared else -1,
+        }
+        for name in ("codes", "scales", "bytes"):
+            given[f"shared_{name}"] = self.shared.arguments[name] if self.shared else None
+        groups = panels * (run_count + (self.shared is not None))
+        yield self.described(self.launch(kernel, groups, weight, **given))
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         """Dequantize the weight a tile at a time, and multiply each tile with torch's matmul."""
@@ -171,7 +183,7 @@ class Matmul(Op):
             launch = self.launch(kernel, tile.panels, tile, out=expanded, panels=tile.panels)
             yield launch._replace(weight_bytes=tile.nbytes)
             yield HostCall("torch matmul", partial(torch.mm, x, expanded, out=product))
-            kernel = config.kernel("matmul_epilogue", Dense=dense, **self._gating)
+            kernel = config.kernel("matmul_epilogue", Dense=dense, **self.gating)
             yield self.launch(kernel, rows, product=product, panels=tile.panels, first_panel=first)
 
     @classmethod
@@ -184,12 +196,17 @@ class Matmul(Op):
         rows: int,
         columns: int = 333,
         prefill: bool = True,
+        narrow: bool = False,
         **more: Any,
     ) -> Self:
+        """A test case. With `narrow`, x is in the model's dtype, as in a long prefill chunk."""
         weight = build.weight(format, 6 * PANEL, columns)
+        x = build.input_operand(rows, columns, rounded)
+        if narrow:
+            x = Operand(build.hold(x.values.to(FLOATS[more["dtype"]])))
         return cls(
             weight=weight,
-            x=build.input_operand(rows, columns, rounded),
+            x=x,
             out=build.output_operand(rows, (3 if gated else 6) * PANEL, rounded and gated),
             bias=build.normal(6 * PANEL) if rows % 2 else None,
             gated=gated,
@@ -199,21 +216,32 @@ class Matmul(Op):
 
     @classmethod
     def expert_case(
-        cls, build: CaseBuilder, format: Format, rounded: bool, gated: bool, **more: Any
+        cls,
+        build: CaseBuilder,
+        format: Format,
+        rounded: bool,
+        gated: bool,
+        columns: int = 333,
+        most_rows: int = 37,
+        shared: bool = False,
+        **more: Any,
     ) -> Self:
-        """A test case for MoE matmuls, in which an expert gets 1 to 9 rows, or 37."""
-        counts = torch.tensor([*range(1, 10), 37])
+        """A test case for MoE matmuls, in which an expert gets 1 to 9 rows, or `most_rows`."""
+        counts = torch.tensor([*range(1, 10), most_rows])
         firsts, pairs = counts.cumsum(0) - counts, int(counts.sum())
         runs = torch.stack([torch.arange(len(counts)) * 2 % 5, firsts, counts], 1)
         routing = replace(
             Route.routing_case(build),
+            all_experts=len(counts),
             sources=build.integers(0, 38, pairs),
             runs=build.hold(F.pad(runs, (0, 0, 0, 2)).int()),
         )
+        rows = routing.pairs + (38 if shared else 0)
         return cls(
-            weight=build.weight(format, 5 * 4 * PANEL, 333),
-            x=build.input_operand(38 if gated else routing.pairs, 333, rounded),
-            out=build.output_operand(routing.pairs, (2 if gated else 4) * PANEL, rounded=False),
+            shared=build.weight(format, 4 * PANEL, columns) if shared else None,
+            weight=build.weight(format, 5 * 4 * PANEL, columns),
+            x=build.input_operand(38 if gated else rows, columns, rounded),
+            out=build.output_operand(rows, (2 if gated else 4) * PANEL, rounded=False),
             # The bias is large enough to reach the limit of gpt-oss's clamped activation.
             bias=build.normal(5 * 4 * PANEL).mul_(4),
             gated=gated,
@@ -222,14 +250,29 @@ class Matmul(Op):
             **more,
         )
 
+    def _alike(self) -> dict[str, Any]:
+        """The arguments of a test case that has this op's kernels."""
+        alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
+        alike |= {"gated": self.gated, "dtype": self.dtype}
+        return alike | {"activation": self.activation} if self.gated else alike
+
+    def _gemm_cases(self, config: KernelConfig) -> Cases:
+        # The kernel depends on how the width and the group of scales divide into blocks.
+        unit = BLOCK * (rounding_blocks(self, config) or 1) * input_scales(self, config)
+        if self.routing:
+            yield partial(self.expert_case, **self._alike(), columns=5 * unit, most_rows=171)
+            return
+        narrow = self.x.values.dtype != torch.float32
+        case = partial(self.case, **self._alike(), narrow=narrow, is_head=self.is_head)
+        # The last case is wide enough for its sub-groups to split K.
+        for rows, columns in ((GEMM_ROWS, 5 * unit), (171, 5 * unit), (35, 37 * unit)):
+            yield partial(case, rows=rows, columns=columns)
+
     def _cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
         """A test case for each number of input rows, as the kernel may have a loop for each."""
-        alike: dict[str, Any] = {"format": self.weight.format, "rounded": self.rounded}
-        alike |= {"gated": self.gated, "dtype": self.dtype, "split": self._split()}
-        if self.gated:
-            alike["activation"] = self.activation
+        alike: dict[str, Any] = self._alike() | {"split": self._split()}
         if self.routing:
-            yield partial(self.expert_case, **alike)
+            yield partial(self.expert_case, **alike, shared=self.shared is not None)
             return
         for rows in counts or (*range(1, config.rows + 1), 19):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
@@ -260,10 +303,26 @@ class Matmul(Op):
             yield partial(case, rounded=False, rows=3)
             experts = partial(cls.expert_case, format=format, rounded=True)
             yield partial(experts, gated=False, dtype="bfloat16")
+        yield from cls._all_gemm_cases()
         bf16 = Format("bfloat16")
         plain: dict[str, Any] = {"format": bf16, "rounded": False, "dtype": "bfloat16"}
         yield partial(cls.case, **plain, gated=True, rows=MANY_ROWS + 3, activation="Gelu")
         yield partial(cls.expert_case, **plain, gated=True, activation="Clamped")
+        nibbles: dict[str, Any] = {"format": FORMATS[3], "rounded": True, "dtype": "bfloat16"}
+        yield from (
+            partial(cls.expert_case, **nibbles, gated=x, shared=True) for x in (False, True)
+        )
         for rows in (1, 19):
             case = partial(cls.case, format=bf16, rounded=False, gated=False, rows=rows)
             yield partial(case, columns=2100, dtype="bfloat16")
+
+    @classmethod
+    def _all_gemm_cases(cls) -> Cases:
+        """Widths that let 64 columns share an input's scale, and many rows for an expert."""
+        for format in (*_GEMM_FORMATS, GGUF_FORMATS[0], GGUF_FORMATS[5]):
+            alike: dict[str, Any] = {"format": format, "rounded": True, "dtype": "bfloat16"}
+            case = partial(cls.case, **alike, prefill=False)
+            yield partial(case, gated=False, rows=GEMM_ROWS, columns=768)
+            yield partial(case, gated=True, rows=171, columns=4992)
+            experts = partial(cls.expert_case, **alike, columns=384, most_rows=171)
+            yield from (partial(experts, gated=gated) for gated in (False, True))

@@ -8,17 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
-from xrun.kernels.layouts.operand import Operand, divide_up
-from xrun.kernels.op import Cases, Op, Work, grid, row_stride
+from xrun.kernels.layouts.operand import Operand, divide_up, round_up
+from xrun.kernels.op import Argument, Cases, Op, Work, grid, row_stride
+from xrun.kernels.ops.experts import Combine
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
+
+_NO_MIXTURE: dict[str, Argument] = {"gate_stride": 0}
+_NO_MIXTURE |= dict.fromkeys(("results", "weights", "places", "shared", "shared_gate"))
 
 
 class Norm(Op):
     """residual += update, then out = rmsnorm(residual) × weight."""
 
     residual: Tensor  # [rows, padded width]
-    update: Tensor | None
+    update: Tensor | Combine | None  # A Combine has not run, and its `out` may stay unwritten.
     weight: Tensor  # [padded width]
     out: Operand
     width: int
@@ -28,14 +32,22 @@ class Norm(Op):
 
     CASES = grid() + grid(width=20, rounded=False, update=False) + grid(width=5000)
     CASES += grid(gain=True) + grid(width=5000, normed=True, gain=True)
+    CASES += grid(width=1100, choices=3)
 
     @property
     def is_plain(self) -> bool:
         return self.update_weight is None and self.gain is None
 
+    def reference_update(self) -> Tensor:
+        assert self.update is not None
+        if not isinstance(self.update, Combine):
+            return self.update
+        self.update.reference()
+        return self.update.out
+
     def reference(self) -> None:
         if self.update is not None:
-            update = self.update
+            update = self.reference_update()
             if self.update_weight is not None:
                 update = _normed(update, self.width, self.epsilon) * self.update_weight
             self.residual.add_(update)
@@ -44,7 +56,16 @@ class Norm(Op):
         self.out.write(_normed(self.residual, self.width, self.epsilon) * self.weight)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield self.launch(config.wide_kernel("norm", kPlain=self.is_plain), self.out.rows)
+        choices, given = self._choices, _NO_MIXTURE
+        if isinstance(self.update, Combine):
+            given = self.update.arguments | {"update": None}
+        mixing = {"kMixed": choices > 0, "kChoices": choices or 1}
+        kernel = config.wide_kernel("norm", kPlain=self.is_plain, **mixing)
+        yield self.launch(kernel, self.out.rows, **given)
+
+    @property
+    def _choices(self) -> int:
+        return self.update.choices if isinstance(self.update, Combine) else 0
 
     @classmethod
     def case(
@@ -56,10 +77,15 @@ class Norm(Op):
         normed: bool = False,
         gain: bool = False,
         rows: int = 3,
+        choices: int = 0,
     ) -> Self:
+        added: Tensor | Combine | None = build.padded(rows, width).mul_(3) if update else None
+        if choices:
+            added = Combine.inputs_case(build, choices, round_up(width))
+            rows = len(added.out)
         return cls(
             residual=build.watch("the residual", build.padded(rows, width)),
-            update=build.padded(rows, width).mul_(3) if update else None,
+            update=added,
             weight=build.padded(width),
             out=build.output_operand(rows, width, rounded),
             width=width,
@@ -75,6 +101,7 @@ class Norm(Op):
             update=self.update is not None,
             normed=self.update_weight is not None,
             gain=self.gain is not None,
+            choices=self._choices,
         )
         yield case
         # Rows this wide fill all the 32-value blocks that a sub-group loads at once.

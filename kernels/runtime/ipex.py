@@ -68,7 +68,7 @@ def _norm(library: Any, op: ops.Norm) -> None:
         op.reference()
         return
     if op.update is not None:
-        op.residual.add_(op.update)
+        op.residual.add_(op.reference_update())
     normed = library.rms_norm(op.residual.contiguous(), op.weight, op.epsilon)
     # Adding length - length turns a row that overflows into NaN, as xrun's own Norm op does.
     length = torch.linalg.vector_norm(op.residual, dim=-1, keepdim=True)

@@ -46,7 +46,7 @@ def choices(op: Op, config: KernelConfig, refused: Refused = ()) -> Iterator[Cho
 
 def rivals(op: Op, config: KernelConfig) -> list[Choice]:
     """The variants between which timing decides, for an op that has a size class."""
-    return [Choice(op, variant, config) for variant in op.variants(config)]
+    return [Choice(op, variant, config) for variant in op.rivals(config)]
 
 
 def choose(

@@ -11,10 +11,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS
-from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.config import MANY_ROWS, TORCH_ROWS
+from xrun.kernels.layouts.operand import Operand, divide_up, round_up
+from xrun.kernels.layouts.packed import FLOATS, Format, PackedWeight
+from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.op import Op
-from xrun.kernels.ops import PagedAttention
+from xrun.kernels.ops import Matmul, PagedAttention
+from xrun.kernels.ops.gemm import GEMM_ROWS
+from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 _FULL_CHUNK = 512  # the fewest rows of a prefill chunk that counts as full
@@ -23,8 +27,12 @@ _CONTEXTS = (1024, 16384)
 # Timing runs beside the model's weights, so models with many KV heads get a shorter context.
 _MOST_KEY_VALUES = 1 << 24
 _SPARSE_CONTEXT = 4096  # A test case picks half of these tokens, about as many as a model does.
-# A few rows attend to several layers' KV caches in turn, so that the GPU's L2 cannot hold them.
+# A few rows read several layers' KV caches or weights in turn, so that a GPU's L2 cannot hold them.
 _LAYERS_BYTES, _MOST_LAYERS = 64 << 20, 16
+# By the fewest rows of a matmul's class: the rows that are timed. torch's matmul is the GEMM's
+# rival from TORCH_ROWS, and decoding's matmul below that.
+_MATMUL_ROWS = {GEMM_ROWS: 32, MANY_ROWS: 128, TORCH_ROWS: 384, 1024: 1024}
+_MATMUL_OUTPUTS, _MATMUL_INPUTS, _TIMED_EXPERTS = 8192, 4096, 16
 _NOISE_PERIOD = 65521  # a prime, so that the rows of a tensor differ
 
 
@@ -34,8 +42,8 @@ class SizeClass(Hashable, Protocol):
     def describe(self) -> tuple[str, str]:
         """The kind of layer and the kind of step, for `xrun doctor`."""
 
-    def smaller(self) -> Sequence["SizeClass"]:
-        """The classes that this layer also runs, and that the largest steps do not show."""
+    def others(self) -> Sequence["SizeClass"]:
+        """Classes with the same variants that this layer also runs, and no traced step may show."""
 
     def lengths(self) -> list[int]:
         """The sizes at which to time the class, cheapest first."""
@@ -71,7 +79,7 @@ class AttentionClass(NamedTuple):
         step = f"verify {self.rows}" if self.step == "verify" else self.step
         return ", ".join(fact for fact, applies in facts.items() if applies), step
 
-    def smaller(self) -> list["AttentionClass"]:
+    def others(self) -> list["AttentionClass"]:
         short = self._replace(step="short chunk", rows=_TIMED_ROWS["short chunk"])
         return [short] if self.step == "full chunk" else []
 
@@ -103,8 +111,68 @@ class AttentionClass(NamedTuple):
         return [op, *(replace(op, pages=pages) for pages in copies)]
 
 
+class MatmulClass(NamedTuple):
+    least_rows: int  # a key of _MATMUL_ROWS; for experts, the mean rows of one
+    format: Format
+    dtype: str
+    rounded: bool
+    layer: str = "matmul"  # or "experts", or "head"
+
+    def describe(self) -> tuple[str, str]:
+        return f"{self.layer}, {self.format}, {self.dtype}", f"from {self.least_rows} rows"
+
+    def others(self) -> list["MatmulClass"]:
+        alike = (x for x in _MATMUL_ROWS if (x >= TORCH_ROWS) == (self.least_rows >= TORCH_ROWS))
+        return [self._replace(least_rows=rows) for rows in alike]
+
+    def lengths(self) -> list[int]:
+        """The timed rows."""
+        return [_MATMUL_ROWS[self.least_rows]]
+
+    def ops(self, device: torch.device, length: int) -> list[Matmul]:
+        """The tensors hold zeros, since no variant's time depends on its values."""
+        zeros, is_prefill = _QuickBuilder(device).allocate, self.least_rows >= TORCH_ROWS
+        experts = _TIMED_EXPERTS if self.layer == "experts" else 1
+        rows, columns = length * experts, round_up(_MATMUL_INPUTS, self.format.group or 1)
+        x = Workspace(device, self.rounded).operand("x", rows, columns)
+        x.write(zeros((rows, columns)))
+        if is_prefill:
+            x = Operand(x.values.to(FLOATS[self.dtype]))
+        op = Matmul(
+            weight=PackedWeight.empty(self.format, _MATMUL_OUTPUTS, columns, zeros),
+            x=x,
+            out=Operand(zeros((rows, _MATMUL_OUTPUTS // experts))),
+            routing=_even_routing(device, length) if experts > 1 else None,
+            is_head=self.layer == "head",
+            prompt_rows=rows if is_prefill else 0,
+            dtype=self.dtype,
+        )
+        layers = min(_LAYERS_BYTES // op.weight.nbytes, _MOST_LAYERS) if length < MANY_ROWS else 1
+        copies = (op.weight.map(torch.clone) for _ in range(layers - 1))
+        return [op, *(replace(op, weight=weight) for weight in copies)]
+
+
+def _even_routing(device: torch.device, rows: int) -> Routing:
+    """A routing that gives each expert `rows` rows. A matmul reads only its runs."""
+    count = _TIMED_EXPERTS
+    routing = Routing.empty(Workspace(device), count * rows, 1, count, count)
+    routing.runs.copy_(torch.tensor([(expert, expert * rows, rows) for expert in range(count)]))
+    return routing
+
+
+def _matmul_class(op: Matmul) -> MatmulClass:
+    is_prefill = op.prompt_rows >= TORCH_ROWS and not op.routing
+    bounds = [rows for rows in _MATMUL_ROWS if (rows >= TORCH_ROWS) == is_prefill]
+    least_rows = bounds[1] if op.rows_of_a_weight >= bounds[1] else bounds[0]
+    rounded = op.rounded and not is_prefill
+    layer = "experts" if op.routing else "head" if op.is_head else "matmul"
+    return MatmulClass(least_rows, op.weight.format, op.dtype, rounded, layer)
+
+
 def size_class(op: Op) -> SizeClass | None:
     """The op's size class, or None if its variants keep their listed order on every device."""
+    if isinstance(op, Matmul) and op.suits_gemm:
+        return _matmul_class(op)
     if not isinstance(op, PagedAttention):
         return None
     step, pages = _step(op), op.pages
@@ -129,15 +197,19 @@ def examples(ops: Sequence[Op]) -> dict[SizeClass, Op]:
     for op in ops:
         own = size_class(op)
         if own and own not in found:
-            found = dict.fromkeys([own, *own.smaller()], op) | found
+            found = dict.fromkeys([own, *own.others()], op) | found
     return found
 
 
 def usual_ops(device: torch.device) -> list[Op]:
     """An op of each size class of a typical model, for timing without one."""
     steps = {"decode": 1, "verify": 4, **_TIMED_ROWS}
-    classes = [AttentionClass(*step, 4, 8, 128, "bfloat16", "bfloat16") for step in steps.items()]
-    return [each.ops(device, _CONTEXTS[0])[0] for each in classes]
+    classes: list[SizeClass] = [
+        AttentionClass(*step, 4, 8, 128, "bfloat16", "bfloat16") for step in steps.items()
+    ]
+    int4 = Format("int4", 128, "float16")
+    classes += [MatmulClass(x, int4, "bfloat16", x < TORCH_ROWS) for x in (MANY_ROWS, TORCH_ROWS)]
+    return [each.ops(device, each.lengths()[0])[0] for each in classes]
 
 
 def _step(op: PagedAttention) -> str:

@@ -63,9 +63,9 @@ class Speed(NamedTuple):
     fault: str | None = None
 
 
-def tuned_config(device: torch.device, name: str, dpas: bool = False) -> KernelConfig:
+def tuned_config(device: torch.device, name: str, dpas_lanes: int = 0) -> KernelConfig:
     """The saved tuned config, or else the default. It opens no device, so planning can call it."""
-    usual = config_for(device, dpas)
+    usual = config_for(device, dpas_lanes)
     with suppress(TypeError, ValueError):
         stored = json.loads(read(_path(usual, name)) or b"")
         # Ignore a saved config that lacks fields, since their defaults were never timed with it.
@@ -119,6 +119,8 @@ def _candidates(usual: KernelConfig) -> dict[str, list[Any]]:
         # A feature that defaults to off is not tuned, since the hardware may lack it.
         if default and values:
             found[setting] = list(dict.fromkeys([default, *values]))
+    if usual.dpas_lanes:  # Each model's first load times torch's matmul against the GEMM.
+        found.pop("torch_rows", None)
     return found
 
 

@@ -12,16 +12,19 @@ BUILTIN Sums<int8> intel_sub_group_i8_i8_matrix_mad_k32(Rows, Column, Sums<int8>
 BUILTIN Sums<float16> intel_sub_group_f16_f16_matrix_mad_k16(Rows, Column, Sums<float16>);
 BUILTIN Sums<bfloat16> intel_sub_group_bf16_bf16_matrix_mad_k16(Rows, Column, Sums<bfloat16>);
 
+// What 16 bits of x and of w add to a sum.
+template <class T>
+INLINE auto product_of(int x, int w) {
+  if constexpr (kSame<T, int8>) return int8_t(x) * int8_t(w) + int8_t(x >> 8) * int8_t(w >> 8);
+  else return decode<T>(x) * decode<T>(w);
+}
+
 // dpas for a device with no matrix units, lane for lane as cl_intel_subgroup_matrix_multiply_accumulate
 // specifies it. It is not inlined, since a call compiles many times faster.
 template <class T>
 __attribute__((noinline, convergent)) Sums<T> emulated_dpas(Rows x, Column w, Sums<T> sums) {
   UNROLL for (int lane = 0; lane < kLanes; ++lane)
-    UNROLL for (int row = 0; row < 8; ++row) {
-      const int own = broadcast(int(x[row]), lane), weights = w[lane / 2] >> lane % 2 * 16;
-      if constexpr (kSame<T, int8>) sums[row] += int8_t(own) * int8_t(weights) + int8_t(own >> 8) * int8_t(weights >> 8);
-      else sums[row] += decode<T>(own) * decode<T>(weights);
-    }
+    UNROLL for (int row = 0; row < 8; ++row) sums[row] += product_of<T>(broadcast(int(x[row]), lane), w[lane / 2] >> lane % 2 * 16);
   return sums;
 }
 

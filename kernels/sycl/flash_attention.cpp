@@ -1,8 +1,10 @@
-// Flash attention over a paged KV cache, on Xe2's matrix units. merge.cpp joins the splits of the context.
+// Flash attention over a paged KV cache, on the matrix units. merge.cpp joins the splits of the context.
 // Lanes own queries, so the softmax needs no sum across lanes. For each chunk of its split, a work-group's
 // sub-groups take a tile each for the scores, and then kOwnRuns runs of sixteen channels each for the values.
 // With kTeams of 2, two sub-groups share a tile and score half of the queries each, which leaves registers for loads.
 // With kSparse, a span's context is the tiles in its rows' lists of `picks`, which differ only in their masks.
+#include "matrix_unit.hpp"
+#include "block_memory.hpp"
 #include "query_block.hpp"
 using Half = std::conditional_t<kSame<Cache, bfloat16>, bfloat16, float16>;
 using Factor = std::conditional_t<kIntegers, int8, Half>;  // the type in which keys and queries are multiplied
@@ -18,28 +20,12 @@ constexpr float kCodeUnit = kSame<Cache, e4m3> ? 256.f : 1.f;  // what as_halves
 constexpr float kLog2E = 1.44269504f;
 
 constexpr auto most = [](float a, float b) { return __builtin_elementwise_maxnum(a, b); };
-INLINE float power_of_two(float x) { return sycl::native::exp2(x); }
+// The fast form has four correct digits on a CPU without AVX-512, and is nearly exact on a GPU.
+INLINE float power_of_two(float x) { return kEmulated ? sycl::exp2(x) : sycl::native::exp2(x); }
 
-// Local memory is read and written in blocks of n runs of sixteen words, which need no address for each lane.
-template <int n>
-INLINE Vec<uint32_t, n> load_local(const uint32_t* from) {
-  return __spirv_SubgroupBlockReadINTEL<Vec<uint32_t, n>>((const __attribute__((opencl_local)) uint32_t*)from);
-}
-template <int n>
-INLINE void store_local(uint32_t* to, Vec<uint32_t, n> words) {
-  __spirv_SubgroupBlockWriteINTEL((__attribute__((opencl_local)) uint32_t*)to, words);
-}
 constexpr int kColumnWords = 8 * kLanes;
 INLINE Column load_column(const uint32_t* columns, int index) { return __builtin_bit_cast(Column, load_local<8>(columns + index * kColumnWords)); }
-INLINE void store_column(uint32_t* columns, int index, Column column) { store_local<8>(columns + index * kColumnWords, __builtin_bit_cast(Vec<uint32_t, 8>, column)); }
-
-// Returns true for any aligned address, but the compiler cannot foresee that. A branch on the result keeps the
-// loads above apart from their uses. Otherwise it reuses one load's registers for the next, and only one is in flight.
-INLINE bool issue_loads(const void* loaded) {
-  if constexpr (kEmulated) return true;
-  __spirv_ControlBarrier(__spv::Scope::Subgroup, __spv::Scope::Subgroup, 0);
-  return broadcast(uint32_t(uint64_t(loaded)), 0) != 1;
-}
+INLINE void store_column(uint32_t* columns, int index, Column column) { store_local<8>(columns + index * kColumnWords, __builtin_bit_cast(Vec<uint32_t, 8>, unit::arranged(column))); }
 
 // How many of `count` loads to issue together: a divisor, if possible a large one. The emulation compiles faster with one.
 constexpr int at_once(int count, int most) { return kEmulated ? 1 : count % most ? at_once(count, most - 1) : most; }
@@ -90,8 +76,8 @@ INLINE RowPair as_halves(AnyLine line, int part) {
 
 template <class T>
 INLINE void multiply(RowPair rows, Column column, Sums<T> (&sums)[2]) {
-  sums[0] = dpas<T, kEmulated>(rows.lo, column, sums[0]);
-  sums[1] = dpas<T, kEmulated>(rows.hi, column, sums[1]);
+  sums[0] = unit::multiply<T>(rows.lo, column, sums[0]);
+  sums[1] = unit::multiply<T>(rows.hi, column, sums[1]);
 }
 
 template <class AnyLine = Line>
@@ -99,6 +85,7 @@ INLINE void score_tile(Tile tile, const uint32_t* queries, Run* scores) {
   Sums<Factor> sums[kTeamVectors][2] = {};
   const AnyLine* lines = reinterpret_cast<const AnyLine*>(tile.keys(first_lane()));
   constexpr int kLines = kSteps / kLineSteps, kHeld = at_once(kLines, kLinesAtOnce);
+  unit::keep_whole(sums);
   _Pragma("nounroll") for (int turn = 0; turn < kLines / kHeld; ++turn) {
     AnyLine held[kHeld];
     UNROLL for (int at = 0; at < kHeld; ++at) held[at] = lines[at * kLanes];
@@ -111,8 +98,11 @@ INLINE void score_tile(Tile tile, const uint32_t* queries, Run* scores) {
     }
     lines += kHeld * kLanes, queries += kHeld * kLineSteps * kVectors * kColumnWords;
   }
-  UNROLL for (int v = 0; v < kTeamVectors; ++v)
-    UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = sums[v][token / 8][token % 8];
+  unit::keep_whole(sums);
+  UNROLL for (int v = 0; v < kTeamVectors; ++v) {
+    const Sums<Factor> halves[2] = {unit::restored(sums[v][0]), unit::restored(sums[v][1])};
+    UNROLL for (int token = 0; token < kLanes; ++token) scores[v][token] = halves[token / 8][token % 8];
+  }
 }
 
 KERNEL(const float* all_queries, const Span* spans, const int* page_table, const int* picks, uint8_t* pool, float* partials,
@@ -132,7 +122,9 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   const auto reduce = [&](const float* values, float* all, auto join) __attribute__((always_inline)) {
     Vec<uint32_t, 4 / kTeams> given = 0;
     UNROLL for (int v = 0; v < kTeamVectors; ++v) given[v] = bits_of(values[v]);
-    store_local<4 / kTeams>(shared + (member * 4 + team_first) * kLanes, given);
+    uint32_t* const to = shared + (member * 4 + team_first) * kLanes;
+    if constexpr (kTeamVectors == 1) store_raw(to, given[0]);
+    else store_local<4 / kTeams>(to, given);
     barrier();
     UNROLL for (int other = 0; other < kChunkTiles; ++other) {
       const auto words = load_local<4>(shared + other * 4 * kLanes);
@@ -205,7 +197,8 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
     reduce(own_tops, tops, most);
     UNROLL for (int v = 0; v < kVectors; ++v) {
       fades[v] = power_of_two(peaks[v] - tops[v]), peaks[v] = tops[v];
-      UNROLL for (int run = 0; run < kOwnRuns; ++run) sums[run][v][0] *= fades[v], sums[run][v][1] *= fades[v];
+      const unit::Eight fade = unit::of_columns(fades[v]);
+      UNROLL for (int run = 0; run < kOwnRuns; ++run) sums[run][v][0] *= fade, sums[run][v][1] *= fade;
     }
     UNROLL for (int v = 0; v < kTeamVectors; ++v) {
       masses[v] *= of_team(fades, v);
@@ -221,6 +214,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
 
     constexpr int kTiles = at_once(kChunkTiles, kTilesAtOnce);
     const auto run_at = [&](int at) -> unsigned { return kRuns % kSubgroups ? lesser(own * kOwnRuns + at, kRuns - 1) : own * kOwnRuns + at; };
+    unit::keep_whole(sums);
     _Pragma("nounroll") for (int first_tile = 0; first_tile < kChunkTiles; first_tile += kTiles) {
       Line lines[kTiles][kOwnRuns];
       UNROLL for (int index = 0; index < kTiles; ++index) {
@@ -238,18 +232,18 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
         }
       }
     }
+    unit::keep_whole(sums);
   }
 
   float totals[kVectors];
   reduce(masses, totals, [](float a, float b) { return a + b; });
   UNROLL for (int v = 0; v < kVectors; ++v) {
+    Run runs[kOwnRuns];
+    UNROLL for (int at = 0; at < kOwnRuns; ++at) runs[at].lo = unit::restored(sums[at][v][0]), runs[at].hi = unit::restored(sums[at][v][1]);
     if (query_of(v) >= block.count) continue;
     float* const partial = block.partial(partials, query_of(v));
-    UNROLL for (int at = 0; at < kOwnRuns; ++at) {
-      Run run;
-      run.lo = sums[at][v][0], run.hi = sums[at][v][1];
-      if (own * kOwnRuns + at < kRuns) reinterpret_cast<PartialRun*>(partial)[own * kOwnRuns + at].sums = run;
-    }
+    UNROLL for (int at = 0; at < kOwnRuns; ++at)
+      if (own * kOwnRuns + at < kRuns) reinterpret_cast<PartialRun*>(partial)[own * kOwnRuns + at].sums = runs[at];
     if (own == 0) partial[kPadded] = peaks[v] / kLog2E, partial[kPadded + 1] = totals[v];
   }
 }

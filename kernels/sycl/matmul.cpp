@@ -1,6 +1,7 @@
 // out = x Wᵀ + bias. When gated, panels alternate between gate and up, and out = Gate::of(gate, up).
 // A work-group takes one panel of outputs and `group_rows` rows; its sub-groups split K.
 // With `runs`, a work-group takes one expert's rows instead, and `sources` may say which rows of x they are.
+// Run number `shared_run` is a shared expert's, whose rows of `out` follow the `pairs` routed ones.
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
   if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles, kPages>{panel};
@@ -8,15 +9,20 @@ INLINE auto on_its_unit(const WEIGHTS& panel) {
 }
 
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const float* bias, const int* runs,
-       const int* sources, OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks) {
+       const int* sources, const uint32_t* shared_codes, const Scale* shared_scales, const uint8_t* shared_bytes,
+       OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks, int pairs, int shared_run) {
   constexpr int kSides = kGated ? 2 : 1;
   LOCAL(float, sums, kSubgroups * kSides * kRows * kPanel);
   // On a GPU, groups that read the same weights run together, so that all but one find them cached.
   const int together = kOnGpu && !runs ? divide_up(rows, group_rows) : 1;
   const int run = together > 1 ? group_id() % together : group_id() / panels, out_panel = group_id() / together % panels;
-  const int panel = out_panel + (runs ? runs[3 * run] * panels : 0);
-  const int first = runs ? runs[3 * run + 1] : run * group_rows;
-  const int last = runs ? first + runs[3 * run + 2] : lesser(rows, first + group_rows);
+  int panel = out_panel, first = run * group_rows, last = lesser(rows, first + group_rows), skipped = 0;
+  if (run == shared_run) {
+    codes = shared_codes, scales = shared_scales, bytes = shared_bytes, bias = nullptr;
+    first = pairs, last = rows, skipped = sources ? pairs : 0, sources = nullptr;
+  } else if (runs) {
+    panel += runs[3 * run] * panels, first = runs[3 * run + 1], last = first + runs[3 * run + 2];
+  }
   const int share = divide_up(blocks, kSubgroups), begin = subgroup_id() * share, end = lesser(blocks, begin + share);
 
   for (int row = first; row < last; row += kRows) {
@@ -24,7 +30,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
     int64_t offsets[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) {
       const int at = lesser(row + r, last - 1);
-      offsets[r] = int64_t(sources ? sources[at] : at) * x_stride;
+      offsets[r] = int64_t(sources ? sources[at] : at - skipped) * x_stride;
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
       on_its_unit(PANEL_AT(panel * kSides + side))

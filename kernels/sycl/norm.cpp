@@ -1,9 +1,12 @@
 // residual += update, then out = rmsnorm(residual) * weight. A work-group takes one row.
 // Unless kPlain, the update may go through a norm first, and a gain may multiply the sum.
+// With kMixed, the update is a mixture of experts, which saves combine.cpp's launch.
+#include "mixture.hpp"
 constexpr int kHeld = kOnGpu ? 4 : 1;  // blocks that a sub-group loads at once
 
 KERNEL(float* residual, const float* update, const float* weight, const float* update_weight, const float* gain,
-       OPERAND(out), int width, float epsilon) {
+       const float* results, const float* weights, const int* places, const float* shared, const float* shared_gate,
+       OPERAND(out), int width, int gate_stride, float epsilon) {
   const int row = group_id(), blocks = divide_up(width, kBlock);
   float* const own = residual + int64_t(row) * blocks * kBlock;
   const auto with = [&](const float* other, auto use, bool stored = false) {
@@ -33,17 +36,28 @@ KERNEL(float* residual, const float* update, const float* weight, const float* u
     update_factor = factor_for(squares), squares = 0.f;
   }
   const float scale = !kPlain && gain ? *gain : 1.f;
-  with(update ? update + (own - residual) : own, [&](int block, Floats* values, const Floats* updates) {
+  const auto add = [&](int block, Floats* values, const Floats* updates) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int at = block * kBlock + half * kLanes;
       const Floats added = !kPlain && update_weight ? updates[half] * update_factor * load(update_weight + at) : updates[half];
-      if (update) store(own + at, values[half] = (values[half] + added) * scale);
+      if (kMixed || update) store(own + at, values[half] = (values[half] + added) * scale);
       squares += values[half] * values[half];
     }
-  });
+  };
+  if constexpr (kMixed) {
+    const Mixture mixture(results, weights, places, shared, shared_gate, gate_stride, row, blocks * kBlock);
+    _Pragma("nounroll") for (int block = subgroup_id(); block < blocks; block += kSubgroups) {
+      Floats values[2], updates[2];
+      load_many<2>(own + block * kBlock, values);
+      mixture.load_block(block * kBlock, updates);
+      add(block, values, updates);
+    }
+  } else {
+    with(update ? update + (own - residual) : own, add);
+  }
   const float factor = factor_for(squares);
 
-  with(weight, [&](int block, const Floats* values, const Floats* weights) {
-    AS_OPERAND(out).write(row, block, values[0] * factor * weights[0], values[1] * factor * weights[1]);
+  with(weight, [&](int block, const Floats* values, const Floats* gains) {
+    AS_OPERAND(out).write(row, block, values[0] * factor * gains[0], values[1] * factor * gains[1]);
   }, /*stored=*/true);
 }

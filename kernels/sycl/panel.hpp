@@ -52,10 +52,12 @@ struct Panel : Stored {
   INLINE void exact_block(const uint32_t* words, const Factors* factors, const Operand& input,
                           const int64_t* x, int column, Floats (*totals)[kTiles]) const {
     Floats sums[kRows][kTiles] = {};
-    _Pragma("nounroll") for (int word = 0; word < kWords; word += kAtOnce) {
-      Words loaded[kAtOnce][kTiles];
-      load_words<kRows>(words + word * kPanel, loaded);
-      UNROLL for (int index = 0; index < kAtOnce * Packed::kPerWord; ++index) {
+    // A small 16-bit matrix, such as a router, has too few work-groups to hide the latency of short loads.
+    constexpr int kCount = kOnGpu && kRows == 1 && Packed::kBits == 16 ? kWords : kAtOnce;
+    _Pragma("nounroll") for (int word = 0; word < kWords; word += kCount) {
+      Words loaded[kCount][kTiles];
+      load_words<kRows, kCount>(words + word * kPanel, loaded);
+      UNROLL for (int index = 0; index < kCount * Packed::kPerWord; ++index) {
         const float* values = input.floats() + column + word * Packed::kPerWord + index;
         UNROLL for (int tile = 0; tile < kTiles; ++tile) {
           Floats weight = Packed::code(loaded[index / Packed::kPerWord][tile], index % Packed::kPerWord);

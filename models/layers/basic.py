@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand, round_up
-from xrun.kernels.layouts.packed import PANEL
+from xrun.kernels.layouts.packed import PANEL, PackedWeight
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.op import Op
 from xrun.models.config import Config
@@ -28,6 +29,8 @@ class ResidualUpdate(NamedTuple):
     values: Tensor
     weight: Tensor | None = None
     gain: Tensor | None = None
+    # The op that would compute `values`, if it is left to the norm, which saves a launch.
+    mixture: ops.Combine | None = None
 
 
 class RMSNorm:
@@ -46,11 +49,11 @@ class RMSNorm:
     ) -> Operand:
         """Add `update` to `residual` in place, and return the norm of the sum."""
         out = out or step.workspace.operand("normed", len(residual), self.width)
-        values, weight, gain = update or (None, None, None)
+        values, weight, gain, mixture = update or (None, None, None, None)
         step.run(
             ops.Norm(
                 residual=residual,
-                update=values,
+                update=mixture or values,
                 update_weight=weight,
                 gain=gain,
                 weight=self.weight,
@@ -66,7 +69,8 @@ class Linear:
     """One or more linear modules with the same input, fused into as few matmuls as possible."""
 
     def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
-        self.matrices = loader.stack(*parts)
+        is_head = parts[0].role == "head"
+        self.matrices = [replace(each, is_head=is_head) for each in loader.stack(*parts)]
         self.sizes = [part.height for part in parts]
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:
@@ -165,6 +169,14 @@ class MLP:
         view.down.matrices = [each.map(change) for each in self.down.matrices]
         return view
 
+    def is_like_an_expert_of(self, experts: "MLP") -> bool:
+        """Whether the experts' matmuls can take this MLP as one more expert."""
+        ours, theirs = ([*each.gate_up, *each.down.matrices] for each in (self, experts))
+        if (len(ours), len(theirs), self.width) != (2, 2, experts.width):
+            return False
+        is_plain = all(x.bias is None and x.order is None for x in (*ours, *theirs))
+        return is_plain and [x.weight.format for x in ours] == [x.weight.format for x in theirs]
+
     def __call__(
         self, step: Step, x: Operand, buffer: str = "update", routing: Routing | None = None
     ) -> Tensor:
@@ -178,6 +190,16 @@ class MLP:
             gate, up = _project(step, self.gate_up, x, "projected", routing, sources).chunk(2, 1)
             step.run(ops.Activate(gate=gate, up=up, out=inner, activation=self.activation))
         return _project(step, self.down.matrices, inner, buffer, routing)
+
+    def with_shared(self, step: Step, x: Operand, routing: Routing, shared: "MLP") -> Tensor:
+        """Run the experts, and `shared` in the same launches. Its rows follow the pairs' rows."""
+        (gate_up,), (down,), rows = self.gate_up, self.down.matrices, routing.pairs + x.rows
+        inner = step.workspace.operand("inner", rows, self.width)
+        out = step.workspace.take("experts", rows, down.height)
+        first, second = shared.gate_up[0].weight, shared.down.matrices[0].weight
+        _multiply(step, gate_up, x, inner, routing, routing.sources, self.activation, first)
+        _multiply(step, down, inner, Operand(out), routing, None, shared=second)
+        return out
 
 
 def _project(
@@ -203,6 +225,7 @@ def _multiply(
     routing: Routing | None,
     sources: Tensor | None,
     activation: str = "",
+    shared: PackedWeight | None = None,
 ) -> None:
     """Run one matmul. With an `activation`, the matrix holds gate and up, and gating is fused."""
     if matrix.order is not None:
@@ -223,6 +246,8 @@ def _multiply(
             activation=activation or "Silu",
             routing=routing,
             sources=sources,
+            shared=shared,
+            is_head=matrix.is_head,
             prompt_rows=step.prompt_rows,
             dtype=step.workspace.dtype,
         )

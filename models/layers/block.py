@@ -87,6 +87,11 @@ class Block:
             step.run(ops.Gather(x=residual, out=tap))
         update = _summed(step, self.mixer(step, x, angles), self.after_mixer)
         x = self.before_feed_forward(step, residual, update, normed(self.feed_forward.readers))
+        # Unless an all-reduce or a norm comes between, the next layer's norm sums the experts.
+        is_direct = step.group.size == 1 and self.after_feed_forward is None
+        if isinstance(self.feed_forward, Experts) and is_direct:
+            mixture = self.feed_forward.mixture(step, x)
+            return ResidualUpdate(mixture.out, mixture=mixture)
         return self._finish(step, residual, self.feed_forward(step, x))
 
     def _finish(self, step: Step, residual: Tensor, share: Tensor) -> ResidualUpdate:

@@ -9,6 +9,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand, round_up
 from xrun.kernels.layouts.routing import Routing
+from xrun.kernels.ops.gemm import GEMM_ROWS
 from xrun.models.config import Config
 from xrun.models.layers.basic import MLP, PROJECTIONS, Linear
 from xrun.models.step import Step
@@ -78,6 +79,11 @@ class Experts:
         self.inputs = list(self.experts.inputs)
         if self.shared_expert:
             self.inputs += self.shared_expert.inputs
+        self._joins_shared = (
+            self.shared_expert is not None
+            and not self.on_host
+            and self.shared_expert.is_like_an_expert_of(self.experts)
+        )
 
     def routing(self, step: Step) -> Routing:
         return Routing.empty(step.workspace, step.rows, self.choices, len(self.own), self.count)
@@ -89,6 +95,12 @@ class Experts:
         yield self.experts(step, x, "experts", routing), routing
 
     def __call__(self, step: Step, x: Operand, router_input: Operand | None = None) -> Tensor:
+        mixture = self.mixture(step, x, router_input)
+        step.run(mixture)
+        return mixture.out
+
+    def mixture(self, step: Step, x: Operand, router_input: Operand | None = None) -> ops.Combine:
+        """Route the rows and run the experts. Return the op that would sum their outputs."""
         logits, *shared_gate = self.gate.split(self.gate(step, router_input or x, "router"))
         placement = step.placements[self] if self.on_host else self
         routing = placement.routing(step)
@@ -102,19 +114,21 @@ class Experts:
                 gains=self.gains,
             )
         )
-        with placement.computing(step, x, routing) as (results, routing):
-            shared = self.shared_expert(step, x, "shared") if self.shared_expert else None
-        out = step.workspace.take("update", *x.values.shape)
-        step.run(
-            ops.Combine(
-                results=results,
-                routing=routing,
-                shared=shared,
-                shared_gate=shared_gate[0] if shared_gate else None,
-                out=out,
-            )
+        shared: Tensor | None
+        # For many rows, the shared expert needs a GEMM of its own to fill the device.
+        if self.shared_expert and self._joins_shared and x.rows < GEMM_ROWS:
+            both = self.experts.with_shared(step, x, routing, self.shared_expert)
+            results, shared = both[: routing.pairs], both[routing.pairs :]
+        else:
+            with placement.computing(step, x, routing) as (results, routing):
+                shared = self.shared_expert(step, x, "shared") if self.shared_expert else None
+        return ops.Combine(
+            results=results,
+            routing=routing,
+            shared=shared,
+            shared_gate=shared_gate[0] if shared_gate else None,
+            out=step.workspace.take("update", *x.values.shape),
         )
-        return out
 
 
 def _unstack(tensors: Tensors, prefix: str, stacks: tuple[str, str], experts: int) -> None:

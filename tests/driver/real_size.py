@@ -6,7 +6,6 @@ import torch
 
 from tests.driver.cards import all_cards
 from tests.driver.mirror import CardQueue
-from xrun.checkpoint import open_checkpoint
 from xrun.engine.executor import Executor
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.backend import kernels_of, ops_of
@@ -14,6 +13,7 @@ from xrun.kernels.runtime.launcher import Launcher
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 from xrun.plan.fitting import _grow
@@ -39,7 +39,7 @@ class RealSize:
     """Rank 0, after the steps that a Runner takes at start-up, but for checks and weights."""
 
     def __init__(self, folder, **options):
-        checkpoint = open_checkpoint(str(folder))
+        checkpoint = open_model(str(folder))
         self.plan = plan = make_plan(EngineOptions(**options), checkpoint)
         models = build_models(plan, checkpoint, None, META)
         workspace = Workspace(META, plan.rounds_activations, plan.dtype)

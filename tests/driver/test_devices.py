@@ -19,7 +19,7 @@ def test_a_plan_for_a_named_card_is_the_one_that_the_card_gets(machine, name):
     machine.plug(name)
     (real,), (imagined,) = choose_devices("auto", None), imagine_devices(name, None)
     assert device.recognize(real.name) == CARDS[name]
-    assert (real.total // MIB, real.has_dpas) == (imagined.total // MIB, imagined.has_dpas)
+    assert (real.total // MIB, real.dpas_lanes) == (imagined.total // MIB, imagined.dpas_lanes)
     assert real.budget(0.9) // MIB == pytest.approx(imagined.budget(0.9) // MIB, abs=1)
 
 
@@ -61,7 +61,7 @@ def test_only_an_integrated_gpu_is_held_to_the_hosts_free_memory(
     host = Device(id="cpu", name="CPU", total=64 << 30, free=2 << 30)
     monkeypatch.setattr(device, "_cpu", lambda: host)
     (chosen,) = choose_devices("auto", None)
-    assert (chosen.id, chosen.has_dpas, chosen.is_integrated) == ("xpu:0", True, is_held)
+    assert (chosen.id, chosen.dpas_lanes, chosen.is_integrated) == ("xpu:0", 16, is_held)
     assert (chosen.free == host.free) == is_held
 
 

@@ -1,16 +1,19 @@
 """The large models' steps are built, recorded and replayed by the real driver."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 
 from benchmarks.xe.models import MODELS
+from tests.checkpoint.gguf.writer import write_gguf
 from tests.driver.log import StubLog
 from tests.driver.machine import STUB_CARDS
 from tests.driver.real_size import RealSize
 from xrun.devices import device
 from xrun.errors import ModelError
+from xrun.kernels.op import HostCall
 from xrun.step.shapes import StepShape
 
 pytestmark = pytest.mark.driver
@@ -43,6 +46,15 @@ def assert_steps_arrive_in_order(model, shapes):
     assert len(set(code_addresses.values())) == len(code_addresses) > 8
 
 
+def assert_the_steps_are_ours(model, shapes):
+    """No step calls the host, or writes an expanded weight."""
+    work = [x for shape in shapes for x in model.backend.trace(partial(model.program, shape))]
+    assert {item.name for item in work if isinstance(item, HostCall)} == set()
+    files = {launch.kernel.file for launch in work}
+    assert "gemm" in files
+    assert "dequantize" not in files
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
@@ -53,10 +65,10 @@ def slow(*values):
         ("27B", "b70", {}),
         ("35B-A3B", "b60", V1),
         ("gpt-oss-20b", "a770", {}),
+        ("Gemma-4-26B", "b60", {}),
         slow("27B", "b70", V1),
         slow("Coder", "b60", {}),
         slow("gpt-oss-20b", "b50", {}),
-        slow("Gemma-4-26B", "b60", {}),
         slow("Qwen4-35B-A3B", "b70", {}),
     ],
 )
@@ -72,6 +84,21 @@ def test_each_launch_arrives_in_order(machine, load, name, card, variables):
     assert_steps_arrive_in_order(model, [*usual[:5], usual[-1], *turns[::5], *extremes])
     assert model.queue.graphs == len(usual)
     assert free - model.queue.card.free_bytes() < 32 << 20
+    if not name.startswith("Qwen4"):  # It reads its n-gram table on the host.
+        assert_the_steps_are_ours(model, [*usual, *turns, *extremes])
+
+
+def test_a_q4_k_m_file_is_replayed(machine, tiny, tmp_path):
+    machine.plug("b580")
+    source = tiny("llama", hidden_size=768, intermediate_size=512)
+    path = write_gguf(source, tmp_path / "tiny-Q4_K_M.gguf", ("Q4_K", "Q6_K"))
+    model = RealSize(path, max_num_seqs=2, max_model_len=512)
+    shapes = [*model.program.usual_shapes(), *model.program.extremes()]
+    assert_steps_arrive_in_order(model, shapes)
+    launches = (launch for shape in shapes for launch in model.launches(shape))
+    gemms = (dict(x.kernel.constants) for x in launches if x.kernel.file == "gemm")
+    assert {each["Weight"] for each in gemms} >= {"int4", "int6"}
+    assert_the_steps_are_ours(model, shapes)
 
 
 def test_all_reduces_do_not_multiply_the_graphs(machine, load):

@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 
 from benchmarks.xe.demands.attention import dpas_count, flash_loops, keys_and_values
+from tests.gpu.test_build import CARDS, config_of, faults_of, listings_of
 from tests.gpu.test_delta_budgets import CHUNKED, by_file
+from tests.support.drive import full_but
 from xrun.kernels import ops
 from xrun.kernels.config import CAUTIOUS_XE, XE, XE2
 
@@ -59,7 +61,7 @@ def flash(device, kind, size, sharing, rows):
     """Up to 16 rows are drafts, and more are a prefill chunk."""
     shape = {"kind": kind, "size": size, "sharing": sharing, "drafted": 1 < rows <= 16}
     case = partial(ops.PagedAttention.case, **shape, ranges=((9, rows),), dtype="bfloat16")
-    return by_file([case], XE2, device)["flash_attention"]
+    return by_file([case], config_of(device), device)["flash_attention"]
 
 
 @pytest.mark.parametrize("rows", [8, 100])
@@ -85,7 +87,7 @@ def test_an_integer_caches_keys_are_multiplied_as_integers():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", ["bmg-g21", "bmg-g31", "lnl-m"])
+@pytest.mark.parametrize("device", ["bmg-g21", "bmg-g31", "lnl-m", "acm-g10"])
 @pytest.mark.parametrize("kind", ["bfloat16", "e4m3", "int8", "int4"])
 @pytest.mark.parametrize("size", [32, 64, 72, 96, 128, 144, 192, 256, 512])
 def test_flash_attention_never_spills(size, kind, device):
@@ -97,3 +99,12 @@ def test_the_scan_fits_24_kib_of_local_memory():
     """The driver allots the next size up, which is 32 KiB."""
     scan = by_file([partial(CHUNKED, dtype="bfloat16")], XE2, "bmg-g21")["delta_scan"]
     assert scan.note("slm_size") <= 24 << 10
+
+
+@pytest.mark.parametrize("device", full_but(["bmg-g21", "acm-g10"], CARDS))
+@pytest.mark.parametrize(
+    "kind", full_but(["bfloat16", "int4"], ["bfloat16", "e4m3", "int8", "int4"])
+)
+def test_rotary_holds_a_large_head_in_registers(kind, device):
+    cases = [partial(ops.Rotary.case, kind=kind, size=x, channels=x) for x in (128, 256, 512)]
+    assert faults_of(listings_of(cases, config_of(device), device)) == {}

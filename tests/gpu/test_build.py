@@ -12,7 +12,7 @@ from benchmarks.xe import assembly, report
 from benchmarks.xe.models import MODELS
 from xrun.cli.main import main
 from xrun.kernels import ops
-from xrun.kernels.config import CAUTIOUS_XE, XE, XE2
+from xrun.kernels.config import ALCHEMIST, CAUTIOUS_XE, XE, XE2
 from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime import kernel as source
 from xrun.kernels.runtime.backend import kernels_of
@@ -72,6 +72,10 @@ def listings_of(found, config, device, refused=()):
     return assembly.build_all(spirv_images(find_runtime(), kernels_of(work)), device)
 
 
+def config_of(device):
+    return ALCHEMIST if device == "acm-g10" else XE2
+
+
 def faults_of(listings):
     return {str(name): listing.faults for name, listing in listings.items() if listing.faults}
 
@@ -92,15 +96,18 @@ def test_every_kernel_file_builds_without_a_fault(built):
     attention = partial(ops.PagedAttention.case, kind="int8", size=64, sharing=8)
     rare += [partial(attention, ranges=ranges) for ranges in (DECODING, PROMPT)]
     others = listings_of(rare, XE, device)
-    if device != "acm-g10":
-        sparse = partial(attention, ranges=PROMPT, sparse=True, dtype="bfloat16")
-        others |= listings_of([sparse], XE2, device)
+    sparse = partial(attention, ranges=PROMPT, sparse=True, dtype="bfloat16")
+    others |= listings_of([sparse], config_of(device), device)
+    through_torch = partial(
+        ops.Matmul.case, format=at_load[0], rounded=False, gated=True, rows=67, dtype="bfloat16"
+    )
+    others |= listings_of([through_torch], XE, device)
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
     files -= {"tiled_attention"}  # This one is for CPUs alone.
     if device == "acm-g10":  # These need Xe2's matrix units.
-        files -= {"delta_prepare", "delta_scan", "flash_attention", "join_picks"}
+        files -= {"delta_prepare", "delta_scan"}
     assert used | {kernel.file for kernel in others} == files
 
 
@@ -146,7 +153,7 @@ def test_a_matmul_without_dp4a_is_noticed():
 @pytest.mark.parametrize("device", CARDS)
 @pytest.mark.parametrize("cautious", [False, True])
 def test_the_whole_case_table(cautious, device):
-    config = CAUTIOUS_XE if cautious else XE if device == "acm-g10" else XE2
+    config = CAUTIOUS_XE if cautious else config_of(device)
     assert faults_of(listings_of(all_cases().values(), config, device)) == {}
 
 
@@ -165,5 +172,5 @@ def test_a_device_that_cannot_be_built_for_fails():
 def test_the_report_estimates_a_large_matmul_by_its_bytes(models):
     work = report.WORKS[0]
     lines = report.lines_of(report.trace(models["27B"], "auto", work), work.context, "bmg-g21")
-    (head,) = (line for line in lines if line.name == "matmul bfloat16 248320×5120")
-    assert head.seconds("good") == pytest.approx(248320 * 5120 * 2 / 560e9, rel=0.01)
+    (head,) = (line for line in lines if line.name == "matmul int8 248320×5120")
+    assert head.seconds("good") == pytest.approx(248320 * 5120 * (1 + 2 / 128) / 560e9, rel=0.01)

@@ -15,6 +15,7 @@ from benchmarks.xe.loads import WORKS, Setup, Work, trace
 from benchmarks.xe.models import MODELS
 from benchmarks.xe.timeline import Task, idle_seconds
 from xrun.kernels import ops
+from xrun.kernels.config import XE
 from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.kernel import Kernel
 
@@ -44,12 +45,16 @@ def step_of(tmp_path_factory):
     """With four layers, of which one has attention in a hybrid."""
     folders = {}
 
-    def traced(model, context, prompt_rows=0, **setup):
-        if model not in folders:
+    def traced(model, context, prompt_rows=0, matrix_units=True, **setup):
+        """With no matrix units, a step has the plain kernels and torch's variants."""
+        if (key := (model, matrix_units)) not in folders:
             folder = tmp_path_factory.mktemp("model")
-            folders[model] = MODELS[model].write_with_mtp(folder, num_hidden_layers=4)
+            folders[key] = MODELS[model].write_with_mtp(folder, num_hidden_layers=4)
         work = Work(model, "", context, Setup(**setup), prompt_rows)
-        return trace(folders[model], MODELS[model].quantization, work)
+        with pytest.MonkeyPatch.context() as patch:
+            if not matrix_units:
+                patch.setattr("xrun.plan.planner.tuned_config", lambda *_: XE)
+            return trace(folders[key], MODELS[model].quantization, work)
 
     return traced
 
@@ -59,13 +64,15 @@ def first(step, name):
 
 
 def test_unpage_reads_and_writes_the_whole_cache(step_of):
-    demand = of_launch(*first(step_of("27B", 32768, 2048, card=A770), "unpage"), COPYING, 34816)
+    demand = of_launch(
+        *first(step_of("27B", 32768, 2048, card=A770, matrix_units=False), "unpage"), COPYING, 34816
+    )
     # 4 KV heads have a key and a value of 256 channels in 16 bits.
     assert demand.nbytes == 2 * 34816 * 4 * 2 * 256 * 2
 
 
 def test_full_layers_are_not_taken_for_windowed_ones(step_of):
-    step = step_of("gpt-oss-20b", 32768, 2048, card=A770)
+    step = step_of("gpt-oss-20b", 32768, 2048, card=A770, matrix_units=False)
     calls = [traced for traced in step if traced.item.name == "torch attention"]
     assert [op.window for op, _ in calls] == [128, None, 128, None]
     keys = [signature(traced) for traced in calls]
@@ -91,7 +98,7 @@ def test_torchs_attention_is_charged_for_idle_queries_and_cores():
 
 
 def test_torchs_matmul_has_the_cases_rate(step_of):
-    step = step_of("27B", 0, 2048)
+    step = step_of("27B", 0, 2048, matrix_units=False)
     op, call = first(step, "torch matmul")
     (demand,) = of_host_call(op, call, step).values()
     inputs, outputs = call.call.args[1].shape
@@ -100,14 +107,14 @@ def test_torchs_matmul_has_the_cases_rate(step_of):
 
 
 def test_our_attention_is_capped(step_of):
-    op, launch = first(step_of("27B", 32768, card=A770), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770, matrix_units=False), "attention")
     demand = of_launch(op, launch, attention_listing(False), 32768)
     flops = 4 * 32768 * 24 * 256
     assert [demand.limits(x)["matrix"] for x in (GOOD, POOR)] == pytest.approx([flops / 90e12] * 2)
 
 
 def test_sums_in_global_memory_count_for_each_chunk(step_of):
-    op, launch = first(step_of("27B", 32768, card=A770), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770, matrix_units=False), "attention")
     held, stored = (of_launch(op, launch, attention_listing(x), 32768) for x in (False, True))
     cache, sums = 32768 * 4 * 2 * 256 * 2, 24 * 258 * 4
     # 64 splits have four chunks of 128 tokens each. The first only writes.
@@ -116,14 +123,14 @@ def test_sums_in_global_memory_count_for_each_chunk(step_of):
 
 
 def test_narrow_stores_of_dequantize_cost_whole_lines(step_of):
-    op, launch = first(step_of("27B", 0, 2048), "dequantize")
+    op, launch = first(step_of("27B", 0, 2048, matrix_units=False), "dequantize")
     weights = launch.arguments["out"].numel()
     # Each has 4 bits and a 128th of a scale. Its 16 bits go out in half a line.
     assert of_launch(op, launch, COPYING, 0).nbytes == weights * (0.5 + 2 / 128 + 2 * 2)
 
 
 def test_a_new_kernel_of_a_heavy_op_needs_a_rule(step_of):
-    op, launch = first(step_of("27B", 32768, card=A770), "attention")
+    op, launch = first(step_of("27B", 32768, card=A770, matrix_units=False), "attention")
     unknown = Launch(Kernel("gather", "subgroup", 8, ()), 1, launch.arguments)
     with pytest.raises(NoRuleError, match="the kernel gather"):
         of_launch(op, unknown, COPYING, 0)
@@ -205,7 +212,9 @@ def test_drafting_is_queued_while_the_target_runs():
 
 
 def test_a_turn_is_padded_but_torchs_attention_takes_only_its_tokens(step_of):
-    op, call = first(step := step_of("27B", 1000, 130, card=A770), "torch attention")
+    op, call = first(
+        step := step_of("27B", 1000, 130, card=A770, matrix_units=False), "torch attention"
+    )
     assert len(op.queries) == 144
     # 24 heads × 3 tiles of 64 queries take three turns on 32 cores.
     assert of_host_call(op, call, step)["torch attention"].flops == 96 * 64 * 1130 * 256 * 4
@@ -218,7 +227,7 @@ def test_a_mixture_is_traced_in_the_default_mix_with_its_drafter(step_of):
 
 
 def test_a_load_that_does_not_fit_is_marked_and_traced_whole(step_of):
-    step = step_of("27B", 2**20, 4096, card=A770)
+    step = step_of("27B", 2**20, 4096, card=A770, matrix_units=False)
     assert not step.fits
     assert len(first(step, "torch attention").op.queries) == 4096
     assert first(step, "unpage").item.arguments["capacity"] == 2**20 + 4096
@@ -237,14 +246,25 @@ def test_an_unknown_load_is_refused(monkeypatch, capsys):
 
 @pytest.mark.gpu_build
 def test_a_matmul_is_capped_and_pays_for_its_ends(step_of):
-    lines = lines_of(step_of("27B", 512, sequences=64), 512, "bmg-g31")
+    lines = lines_of(step_of("27B", 512, sequences=16), 512, "bmg-g31")
     (line,) = (line for line in lines if line.name == "matmul int4 34816×5120")
     demand, weights = line.demand, 34816 * 5120
-    assert demand.limits(GOOD)["matrix"] == pytest.approx(2 * 64 * weights / 250e12)
-    # Four work-groups fetch each weight. Each of 1,088 panels fetches all rows, with their scales.
-    assert demand.l2_bytes == pytest.approx(4 * weights * (0.5 + 2 / 128) + 1088 * 64 * 5120 * 1.25)
+    assert demand.limits(GOOD)["matrix"] == pytest.approx(2 * 16 * weights / 250e12)
+    # One work-group fetches each weight. Each of 1,088 panels fetches all rows, with their scales.
+    assert demand.l2_bytes == pytest.approx(weights * (0.5 + 2 / 128) + 1088 * 16 * 5120 * 1.25)
     longest = max(demand.limits(POOR).values())
     assert line.seconds("poor") == pytest.approx(4 * (longest + 4 * 0.45e-6 + 4e-6))
+
+
+@pytest.mark.gpu_build
+def test_the_gemm_pays_for_whole_runs_of_rows(step_of):
+    lines = lines_of(step_of("27B", 0, 200), 0, "bmg-g31")
+    (line,) = (line for line in lines if line.name == "gemm int4 34816×5120")
+    # 200 rows take seven runs of 32.
+    assert line.demand.limits(GOOD)["matrix"] == pytest.approx(2 * 224 * 34816 * 5120 / 250e12)
+    (loop,) = line.demand.passes
+    # A turn of the loop multiplies 32 rows by 32 outputs, over 128 columns.
+    assert loop.turns == pytest.approx(7 * 34816 / 32 * 5120 / 128)
 
 
 @pytest.mark.gpu_build

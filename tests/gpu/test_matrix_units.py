@@ -18,7 +18,7 @@ from tests.support.drive import (
 from tests.support.oracle import reference_tokens
 from xrun.errors import ModelError, XrunWarning
 from xrun.kernels import ops
-from xrun.kernels.config import EMULATED_XE2, XE2
+from xrun.kernels.config import EMULATED_ALCHEMIST, EMULATED_XE2, XE2
 from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime import kernel as source
 from xrun.kernels.runtime.memory import Workspace
@@ -31,7 +31,7 @@ from xrun.kernels.selfcheck.comparison import check
 pytestmark = pytest.mark.filterwarnings("error::xrun.errors.XrunWarning")
 
 CPU = torch.device("cpu")
-SHORT = replace(EMULATED_XE2, torch_rows=64)  # so that the trained passage reaches torch
+SHORT = replace(EMULATED_XE2, torch_rows=64)  # so that the passage is a long prefill chunk
 INT4 = {"dtype": "bfloat16", "quantization": "int4", "group_size": 32}
 
 
@@ -53,7 +53,7 @@ class Watched(SyclBackend):
 
 
 def assert_keeps_its_tokens(trained, backend):
-    """One prompt is long enough for torch. Then three sequences check drafts side by side."""
+    """One prompt is a long chunk. Then three sequences check drafts side by side."""
     engine = start(trained.folder, using=backend, **INT4)
     long, *short = (trained.passage[:length] for length in (100, 9, 30))
     expected = [reference_tokens(trained.folder, each, 6) for each in (long, *short)]
@@ -64,15 +64,22 @@ def assert_keeps_its_tokens(trained, backend):
 @pytest.mark.full
 def test_a_hybrid_with_drafts_keeps_its_tokens(trained):
     assert_keeps_its_tokens(trained, backend := Watched(SHORT))
-    assert {("dpas", False, torch.float32), ("torch", False, torch.bfloat16)} <= backend.matmuls
+    assert {("dpas", False, torch.float32), ("gemm", False, torch.bfloat16)} <= backend.matmuls
 
 
 @pytest.mark.full
-def test_experts_keep_their_logits(tiny):
-    folder, tokens = tiny("qwen3_moe"), prompt(21)
+def test_a_hybrid_keeps_its_tokens_on_alchemist(trained):
+    assert_keeps_its_tokens(trained, backend := Watched(EMULATED_ALCHEMIST))
+    assert {name for name, *_ in backend.matmuls} == {"gemm", "dp4a"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("length", "variant"), [(21, "dpas"), (130, "gemm")])
+def test_experts_keep_their_logits(tiny, length, variant):
+    folder, tokens = tiny("qwen3_moe"), prompt(length)
     found = logits(start(folder, using=(backend := Watched()), **INT4), tokens)
     assert_same_logits(found, logits(start(folder, backend="torch", **INT4), tokens), 0.02)
-    assert ("dpas", True, torch.float32) in backend.matmuls
+    assert (variant, True, torch.float32) in backend.matmuls
 
 
 @pytest.mark.full
@@ -89,7 +96,7 @@ def test_a_wrong_lane_order_is_caught_at_start_up(trained, monkeypatch):
     backend = Watched(SHORT).distrusting()
     with pytest.warns(XrunWarning, match=r"(?s)matmul \(dpas.* is wrong.*Using matmul \(dp4a"):
         assert_keeps_its_tokens(trained, backend)
-    assert {name for name, *_ in backend.matmuls} == {"dp4a", "torch"}
+    assert {name for name, *_ in backend.matmuls} == {"dp4a", "gemm"}
 
 
 def test_a_wrong_16_bit_output_is_caught_at_start_up(monkeypatch):
@@ -119,11 +126,12 @@ def test_a_device_without_the_units_gives_way_to_dp4a():
 
 
 @pytest.mark.full
-def test_without_torchs_matmul_no_input_is_in_16_bits(trained, monkeypatch):
+def test_without_the_gemm_and_torchs_matmul_no_input_is_in_16_bits(trained, monkeypatch):
     def no_primitive(*arguments, **options):
         raise RuntimeError("OpenCL device not found")
 
     backend = Watched(SHORT).distrusting()
+    backend.refused.add(f"matmul (gemm, {SHORT.name})")
     monkeypatch.setattr(torch, "mm", no_primitive)
     with pytest.warns(XrunWarning, match="OpenCL device not found"):
         assert_keeps_its_tokens(trained, backend)

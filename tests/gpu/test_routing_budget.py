@@ -1,4 +1,7 @@
-"""What routing and sampling cost the 35B-A3B, as the report estimates them in its poor case."""
+"""What routing and sampling cost the 35B-A3B, as the report estimates them in its poor case.
+
+A layer has two norms, and one of them also sums the experts' results.
+"""
 
 import pytest
 
@@ -20,9 +23,9 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("work", "budgets"),
     [
-        (Work(MODEL, "decode", 2048), {ops.Route: 6.5, ops.Combine: 6, ops.Sample: 100}),
-        (Work(MODEL, "streams-16", 512, Setup(sequences=16)), {ops.Route: 15, ops.Combine: 8}),
-        (Work(MODEL, "prefill", 0, prompt_rows=CHUNK), {ops.Route: 150, ops.Combine: 320}),
+        (Work(MODEL, "decode", 2048), {ops.Route: 6.5, ops.Norm: 15, ops.Sample: 100}),
+        (Work(MODEL, "streams-16", 512, Setup(sequences=16)), {ops.Route: 15, ops.Norm: 15}),
+        (Work(MODEL, "prefill", 0, prompt_rows=CHUNK), {ops.Route: 150, ops.Norm: 550}),
     ],
     ids=["decode", "streams-16", "prefill"],
 )

@@ -14,7 +14,7 @@ import torch
 
 from tests.kernels.fence import check_fenced
 from xrun.kernels import ops
-from xrun.kernels.config import CAUTIOUS_XE, EMULATED_XE2, XE, cpu_configs
+from xrun.kernels.config import CAUTIOUS_XE, EMULATED_ALCHEMIST, EMULATED_XE2, XE, cpu_configs
 from xrun.kernels.layouts.packed import Format
 from xrun.kernels.runtime import kernel as source
 from xrun.kernels.runtime.backend import kernels_of
@@ -34,10 +34,10 @@ LONG_CASES = (
     partial(LONG, kind="e4m3", size=208, sharing=2, ranges=((700, 1), (3, 1))),
 )
 CASES = all_cases() | {label(case): case for case in LONG_CASES}
-STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS = (
-    replace(x, name=f"{x.name}-strict", strict=True) for x in (XE, EMULATED_XE2, CAUTIOUS_XE)
-)
-CONFIGS = [*cpu_configs(), XE, EMULATED_XE2, CAUTIOUS_XE, STRICT_XE, STRICT_XE2, STRICT_CAUTIOUS]
+GPU_CONFIGS = (XE, EMULATED_XE2, EMULATED_ALCHEMIST, CAUTIOUS_XE)
+STRICT = [replace(x, name=f"{x.name}-strict", strict=True) for x in GPU_CONFIGS]
+STRICT_XE, STRICT_XE2, STRICT_ALCHEMIST, _ = STRICT
+CONFIGS = [*cpu_configs(), *GPU_CONFIGS, *STRICT]
 # Building a kernel costs far more than running it: up to half a minute for a GPU's integer matmul.
 # So `make test` builds each kernel file and each feature once, by these patterns of labels, and
 # `make test-full` runs every case in every config.
@@ -68,6 +68,7 @@ USUAL = {
         r"^matmul format=(bfloat16|fp8 e4m3|int4 group 96.*rounded=True).*gated=False rows=(3|19)$",
         r"^matmul.expert_case format=int4 group 32 rounded=True.*gated=True",
         r"^matmul format=nl4 group 256.*rounded=True rows=19",
+        r"^matmul format=int4 group 128 .*rows=171",
     ),
     STRICT_XE: (
         *ONE_OF_EACH,
@@ -78,6 +79,11 @@ USUAL = {
         r"^pagedattention dtype=float16.*(size=72|sparse)",
         r"^delta ranges.*size=128 .*bfloat16",
         r"^matmul format=int5 group 256.*gated=False.*rounded=True rows=19",
+        r"^matmul.expert_case format=int4 group 192.*gated=True",
+    ),
+    STRICT_ALCHEMIST: (
+        r"^pagedattention dtype=float16.*size=72",
+        r"^matmul format=(int4 group 128|e2m1).*rows=(17|19)\b",
     ),
 }
 

@@ -67,19 +67,17 @@ def test_a_gain_within_the_noise_changes_nothing(tune):
     assert best == config_for(CPU)
 
 
-@pytest.mark.parametrize(
-    ("dpas", "torch", "found"),
-    [(1, 40, (1, 64)), (2, 100, (2, 128)), (7, 700, (5, 1024)), (12, 9999, (9, 4096))],
-)
-def test_thresholds_go_where_the_variants_cross(tune, dpas, torch, found):
-    best, trials = tune(crossing_at(dpas, torch), usual=EMULATED_XE2)
-    assert (best.dpas_rows, best.torch_rows) == found
-    assert "queries" not in {trial.setting for trial in trials}
+@pytest.mark.parametrize(("dpas", "found"), [(1, 1), (2, 2), (7, 5), (12, 9)])
+def test_the_matrix_units_start_where_the_variants_cross(tune, dpas, found):
+    best, trials = tune(crossing_at(dpas, 1), usual=EMULATED_XE2)
+    assert best.dpas_rows == found
+    assert not {"queries", "torch_rows"} & {trial.setting for trial in trials}
 
 
-def test_a_gpu_without_dpas_never_tries_it(tune):
-    best, trials = tune(crossing_at(1, 500), usual=XE)
-    assert best == replace(XE, torch_rows=512)
+@pytest.mark.parametrize(("torch", "found"), [(40, 64), (100, 128), (700, 1024), (9999, 4096)])
+def test_a_gpu_without_dpas_never_tries_it_and_tunes_torchs_rows(tune, torch, found):
+    best, trials = tune(crossing_at(1, torch), usual=XE)
+    assert best == replace(XE, torch_rows=found)
     assert "dpas_rows" not in {trial.setting for trial in trials}
 
 

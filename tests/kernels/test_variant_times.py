@@ -13,7 +13,8 @@ from xrun.doctor import kernels, trials
 from xrun.errors import ResetError, XrunWarning
 from xrun.io import cache
 from xrun.kernels import ops
-from xrun.kernels.config import XE
+from xrun.kernels.config import XE, XE2
+from xrun.kernels.layouts.packed import Format
 from xrun.kernels.op import Variant
 from xrun.kernels.runtime import queue, sycl_backend
 from xrun.kernels.runtime.memory import CPU, Workspace
@@ -114,6 +115,23 @@ def test_each_size_class_has_its_own_winner(card):
     winners = [backend.choose(op).variant.name for op in others]
     assert winners == ["last", "torch", "last", "first", "first"]
     assert set(NAMES) & set(backend.workspace.buffers) == {"torch", "last"}
+
+
+def test_the_card_picks_a_matmul_by_its_rows(card, monkeypatch):
+    def matmul(rows):
+        format = Format("int4", 128, "float16")
+        return ops.Matmul.case(CaseBuilder(CPU), format, rows < 256, False, rows, dtype="float16")
+
+    def seconds(choice, timed):
+        """The GEMM loses with the fewest rows, and with the most."""
+        wins = 64 <= timed[0].x.rows < 1024
+        return 1 if wins == (choice.variant.name == "gemm") else 2
+
+    monkeypatch.setattr(size_classes, "_MATMUL_OUTPUTS", 64)
+    card.seconds = seconds
+    backend = card.load(matmul(20), matmul(2048), config=XE2)
+    winners = [backend.choose(matmul(rows)).variant.name for rows in (20, 100, 300, 2048)]
+    assert winners == ["dpas", "gemm", "gemm", "torch"]
 
 
 def test_the_long_context_counts_and_a_hopeless_variant_skips_it(card):

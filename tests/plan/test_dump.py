@@ -52,11 +52,11 @@ def test_a_dump_that_cannot_be_made_is_refused(tiny, tmp_path, capsys, extra, me
 
 
 @pytest.mark.parametrize("drafts", range(5))
-def test_no_decode_step_of_the_27b_has_a_host_call(tmp_path, drafts):
+def test_no_step_of_the_27b_has_a_host_call(tmp_path, drafts):
     checkpoint = open_checkpoint(str(MODELS["27B"].write(tmp_path, num_hidden_layers=4)))
     options = EngineOptions(max_num_seqs=64, mtp=drafts, max_model_len=512)
     sketch = Sketch(make_plan(options, checkpoint, "b70"), checkpoint)
     for slots in range(1, 65):
         step = sketch.decode(slots, drafts + 1)
         assert [item.name for _, item in step if isinstance(item, HostCall)] == []
-    assert any(isinstance(item, HostCall) for _, item in sketch.prefill(512))
+    assert not any(isinstance(item, HostCall) for _, item in sketch.prefill(512))

@@ -40,7 +40,7 @@ class Device:
     warnings: tuple[str, ...] = ()  # why xrun fell back to this device from a better one
     is_mirrored: bool = False  # whether the driver may copy all of the GPU's memory to host RAM
     is_integrated: bool = False  # a GPU that shares the host's memory
-    has_dpas: bool = False  # whether the GPU has 16-lane matrix (DPAS) units
+    dpas_lanes: int = 0  # the width of the GPU's matrix (DPAS) units; 0 if it has none
 
     @property
     def is_cpu(self) -> bool:
@@ -65,7 +65,7 @@ class Card(NamedTuple):
     # The memory that SYCL 2026 reports: 100% of a Battlemage card's, and 95% of an Alchemist's.
     mebibytes: int
     gb_per_s: int  # the rated memory bandwidth
-    has_dpas: bool = True
+    dpas_lanes: int = 16
 
 
 # The GPU models that `xrun plan --card` can plan for, even on a machine without them.
@@ -76,7 +76,7 @@ CARDS = {
     "b50": Card("Arc Pro B50", 16_304, 224),
     "b580": Card("Arc B580", 12_216, 456),
     "b570": Card("Arc B570", 10_168, 380),
-    "a770": Card("Arc A770", 15_473, 560, has_dpas=False),
+    "a770": Card("Arc A770", 15_473, 560, dpas_lanes=8),
 }
 
 
@@ -152,7 +152,7 @@ def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
         template = "{--card} cannot be {value!r}. Choose one of: {cards}."
         raise UsageError(ErrorText(template, value=card_name, cards=", ".join(CARDS)))
     size = card.mebibytes << 20
-    first = Device(id="xpu:0", name=card.name, total=size, free=size, has_dpas=card.has_dpas)
+    first = Device(id="xpu:0", name=card.name, total=size, free=size, dpas_lanes=card.dpas_lanes)
     return [replace(first, id=f"xpu:{n}") for n in range(ranks or 1)]
 
 
@@ -221,7 +221,7 @@ def _gpu(index: int, xpu: Xpu, is_mirrored: bool) -> Device:
         free=min(xpu.free, host_memory()) if _is_integrated(xpu) else xpu.free,
         is_mirrored=is_mirrored,
         is_integrated=_is_integrated(xpu),
-        has_dpas=xpu.has_dpas,
+        dpas_lanes=xpu.dpas_lanes,
     )
 
 

@@ -11,6 +11,7 @@ from xrun.io.child import answer
 from xrun.kernels import xpu
 
 _DRIVER_CACHE = "NEO_CACHE_DIR"
+_ALCHEMIST_PCI_IDS = range(0x5690, 0x5700)
 
 
 class Xpu(NamedTuple):
@@ -22,7 +23,7 @@ class Xpu(NamedTuple):
     is_integrated: bool | None
     total: int
     free: int
-    has_dpas: bool = False
+    dpas_lanes: int = 0
 
 
 def list_xpus() -> list[Xpu]:
@@ -42,15 +43,17 @@ def list_xpus() -> list[Xpu]:
         return list(map(_describe, range(xpu.device_count())))
 
 
-def has_dpas(device: str) -> bool:
-    """Whether the GPU's matrix units are 16 lanes wide, judged by its smallest sub-group size.
+def dpas_lanes(device: str) -> int:
+    """The width of the GPU's matrix units, or 0 if xrun uses none.
 
-    Older GPUs, whose units are narrower, also offer sub-groups of eight.
+    Xe2 and later have no sub-groups below sixteen. Of the older GPUs, most have no matrix units.
     """
     if device == "cpu":
-        return False
+        return 0
     properties = xpu.properties(int(device.partition(":")[2] or 0))
-    return bool(min(getattr(properties, "sub_group_sizes", None) or [0]) >= 16)
+    if min(getattr(properties, "sub_group_sizes", None) or [0]) >= 16:
+        return 16
+    return 8 if getattr(properties, "device_id", None) in _ALCHEMIST_PCI_IDS else 0
 
 
 def _place_driver_cache() -> None:
@@ -76,7 +79,7 @@ def _describe(index: int) -> Xpu:
         is_integrated=getattr(properties, "is_integrated_gpu", None),
         total=properties.total_memory,
         free=free,
-        has_dpas=has_dpas(f"xpu:{index}"),
+        dpas_lanes=dpas_lanes(f"xpu:{index}"),
     )
 
 

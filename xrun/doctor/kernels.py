@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xrun.devices.device import recognize
-from xrun.devices.xpu_query import has_dpas
+from xrun.devices.xpu_query import dpas_lanes
 from xrun.errors import XrunError, first_line
 from xrun.io.cache import remove_entries
 from xrun.kernels.config import JSON_KEYS, MANY_ROWS, config_for
@@ -26,8 +26,8 @@ from xrun.progress import Progress
 
 def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
     """Run each op's test cases on every applicable kernel variant, against the reference."""
-    queue, dpas = open_queue(device), has_dpas(str(device))
-    usual, tuned = config_for(device, dpas), tuned_config(device, queue.name, dpas)
+    queue, lanes = open_queue(device), dpas_lanes(str(device))
+    usual, tuned = config_for(device, lanes), tuned_config(device, queue.name, lanes)
     table, failures = {}, {}
     # Override the tuned row-count thresholds, so that the test cases reach every kernel variant.
     config = replace(tuned, dpas_rows=usual.dpas_rows, torch_rows=min(usual.torch_rows, MANY_ROWS))
@@ -57,7 +57,7 @@ def check_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
 
 
 def tune_kernels(device: torch.device, progress: Progress) -> dict[str, Any]:
-    queue, usual = open_queue(device), config_for(device, has_dpas(str(device)))
+    queue, usual = open_queue(device), config_for(device, dpas_lanes(str(device)))
     workloads = Workloads(queue.device)
     best, trials = tune(queue, usual, workloads, progress)
     trials = [x._replace(setting=JSON_KEYS.get(x.setting, x.setting)) for x in trials]
@@ -85,7 +85,7 @@ def time_variants(device: torch.device, progress: Progress) -> list[dict[str, An
     queue = open_queue(device)
     remove_entries(variant_times.stored_files(queue))
     if variant_times.is_timed(queue):
-        config = tuned_config(device, queue.name, has_dpas(str(device)))
+        config = tuned_config(device, queue.name, dpas_lanes(str(device)))
         backend = SyclBackend(queue, config, Workspace(queue.device))
         backend.rank_variants(usual_ops(queue.device), progress)
     return variant_times.stored_times(queue)

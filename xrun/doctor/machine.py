@@ -64,7 +64,7 @@ def examine(device: str, backend: str, ranks: int | None) -> Report:
     survey.forget()
     found = survey.survey()
     report.gpus = list(map(_describe, found.gpus))
-    report.devices = list(map(asdict, list_devices()))
+    report.devices = [asdict(x) | {"has_dpas": x.dpas_lanes > 0} for x in list_devices()]
     for problem in found.problems:
         report.add(problem, stops=found.unusable and device.startswith("xpu"))
     if report.ok:

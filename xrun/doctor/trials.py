@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from xrun.devices.isolation import isolating_variables
-from xrun.devices.xpu_query import has_dpas
+from xrun.devices.xpu_query import dpas_lanes
 from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import connect, wants_host_memory
 from xrun.errors import XrunWarning, first_line
@@ -88,7 +88,7 @@ def _torch_fault(device: torch.device) -> str | None:
 def _run_op(device: torch.device, place: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
         queue = open_queue(device)
-        config = tuned_config(device, queue.name, has_dpas(str(device)))
+        config = tuned_config(device, queue.name, dpas_lanes(str(device)))
         difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(place)))
         facts = {"driver": queue.identity[2], "variant_times": stored_times(queue)}
         return facts | {"difference": difference, "warnings": []}

@@ -13,7 +13,7 @@ from xrun.kernels.runtime.backend import ops_of, trace
 from xrun.kernels.runtime.graphs import graph_bytes
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.variants import choose, rivals
-from xrun.kernels.selfcheck.size_classes import examples
+from xrun.kernels.selfcheck.size_classes import size_class
 from xrun.models.cache import Cache
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
@@ -150,7 +150,7 @@ def _grow(workspace: Workspace, ops: list[Op], config: KernelConfig) -> None:
     """Grow the workspace's buffers for these ops, in each variant that may serve."""
     choices = [choose(op, config) for op in ops]
     if config.is_for_gpu:  # The first load's timing may pick any variant of a size class.
-        choices += (choice for op in examples(ops).values() for choice in rivals(op, config))
+        choices += (choice for op in ops if size_class(op) for choice in rivals(op, config))
     for choice in choices:
         list(choice.lower(workspace))
 

@@ -51,4 +51,5 @@ def build_program(
         draft_vocab_size=plan.speculation.draft_vocab_size if plan.speculation else 0,
         cached_experts=plan.host_weights.cached_experts if plan.host_weights else 0,
         as_graphs=plan.builds_graphs,
+        has_gemm=plan.kernel_config.dpas_lanes > 0,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.config import MANY_ROWS
 from xrun.kernels.layouts.spans import Segment, Spans
+from xrun.kernels.ops.gemm import SHORT_ROWS
 from xrun.kernels.runtime.backend import Program, Run
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
@@ -37,10 +38,11 @@ class StepProgram(StepMemory):
         draft_vocab_size: int,
         cached_experts: int,
         as_graphs: bool,
+        has_gemm: bool,
     ) -> None:
         super().__init__(models, limits, cache, workspace, group)
         self.drafting = drafting_for(models, self, draft_vocab_size)
-        self._as_graphs = as_graphs
+        self._as_graphs, self._has_gemm = as_graphs, has_gemm
         self.host = None
         if experts := self.model.host_experts:
             on_host = Workspace(
@@ -62,6 +64,8 @@ class StepProgram(StepMemory):
             StepShape(1, short or widest, widest=short),
             StepShape(1, 1),
         ]
+        if self._has_gemm:  # The GEMM's kernels and rivals depend on its rows.
+            shapes += [StepShape(0, 0, (Chunk(min(x, chunk)),)) for x in (SHORT_ROWS, MANY_ROWS)]
         if self.cache.dense_tokens:  # Sparse attention runs dense at the start of a prompt.
             early = self.chunk(0, min(chunk, self.cache.dense_tokens), padded=True)
             shapes.append(StepShape(0, 0, (early,)))

@@ -2,12 +2,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.xe.assembly import Listing
+from benchmarks.xe.assembly import Listing, Loop
 from benchmarks.xe.demands.elementwise import streamed
 from benchmarks.xe.estimate import Demand, Pass, size_of
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.layouts.packed import Format
+from xrun.kernels.layouts.packed import PANEL, Format
 from xrun.kernels.op import Launch
 
 _LINE_BYTES = 64
@@ -26,8 +26,10 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
     while 1 < heights[0] < 8:  # as in multiply_some
         heights.insert(0, heights[0] - (2 if heights[0] > 4 else 1))
     unit = listing.whole.unit
-    found = {x.products: x for x in sorted(listing.loops, key=len) if x.products and x.unit == unit}
-    loops = [found[products] for products in sorted(found)[-len(heights) :]]
+    multiplying = (x for x in sorted(listing.loops, key=len) if x.products and x.unit == unit)
+    found = {(x.products, x.loaded): x for x in multiplying}
+    hottest = [found[key] for key in sorted(found)[-len(heights) :]]
+    loops = sorted(hottest, key=lambda loop: loop.products / loop.loaded)
     bits = Format(constants["Weight"]).bits
     # With stored zeros, nibbles take a second product on the matrix units.
     repeats = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
@@ -42,12 +44,20 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
             yield Pass(loop, loop.products / repeats / height * bits / 8, times * nbytes, height)
 
 
+def _runs(op: ops.Matmul) -> tuple[Counter, int]:
+    """How many weights multiply each count of rows, and how many weights there are."""
+    if not op.routing:
+        return Counter({op.x.rows: 1.0}), 1
+    # Each row chooses its experts at random.
+    (rows, choices), experts = op.routing.places.shape, op.routing.expert_count
+    runs = _binomial(rows, choices / op.routing.all_experts, experts)
+    if op.shared:
+        runs[rows] += 1
+    return runs, experts
+
+
 def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
-    runs, experts = Counter({op.x.rows: 1.0}), 1
-    if routing := op.routing:
-        # Each row chooses its experts at random.
-        (rows, choices), experts = routing.places.shape, routing.expert_count
-        runs = _binomial(rows, choices / routing.all_experts, experts)
+    routing, (runs, experts) = op.routing, _runs(op)
     passes = [
         each
         for rows, count in runs.items()
@@ -66,7 +76,7 @@ def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Dem
     return Demand(
         op.weight.nbytes / experts * runs.total() + size_of(op.x) + size_of(op.out),
         passes,
-        launch.groups * (runs.total() / len(routing.runs) if routing else 1),
+        runs.total() * panels if routing else launch.groups,
         launch.kernel.subgroups,
         on_matrix / (2 if op.rounded else 1),
         l2_bytes=bodies * op.weight.nbytes / experts + input_bytes,
@@ -86,6 +96,53 @@ def _outside_loops(launch: Launch, listing: Listing, bodies: float, rows: float)
     summing = max((len(span) for span in spans if span.start > barrier), default=0)
     setting_up = launch.groups * starting + bodies * (first.start - starting)
     return parts * setting_up + rows * max(summing, unrolled)
+
+
+def gemm_loop(listing: Listing) -> Loop:
+    return max((loop for loop in listing.loops if loop.unit == "dpas"), key=lambda x: x.products)
+
+
+def gemm(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
+    constants, given, loop = dict(launch.kernel.constants), launch.arguments, gemm_loop(listing)
+    (runs, experts), held, parts = _runs(op), constants["kRows"], launch.kernel.subgroups
+    group_rows = parts // (given["splits"] * given["across"]) * held
+    columns = divide_up(op.panels, given["across"])
+
+    def pieces(size: int) -> float:
+        return sum(divide_up(rows, size) * count for rows, count in runs.items())
+
+    # A sub-group multiplies all of its rows, even those past the last one.
+    products = pieces(held) * held * op.panels * PANEL * op.weight.width
+    input_bytes = size_of(given["packed"]) + size_of(given["packed_scales"])
+    weight_bytes = op.weight.nbytes / experts
+    threads = pieces(group_rows) * columns * parts
+    # Outside the product, a loop writes each row, and a loop inside that one sums the splits.
+    others = [x for x in listing.all_loops if x.unit != "dpas"]
+    writing = [len(x) for x in others if x.store_sizes]
+    summing = max(len(x) for x in others if not x.store_sizes)
+    each_row = max(writing) + (given["splits"] - 1) * summing
+    each_thread = len(listing.whole) - len(loop) - sum(writing)
+    return Demand(
+        weight_bytes * runs.total() + input_bytes + size_of(op.out),
+        [Pass(loop, loop.loaded, products / loop.products * loop.loaded, held)],
+        runs.total() * columns if op.routing else launch.groups,
+        parts,
+        flops=products * (1 if constants["Factor"] == "int8" else 2),
+        l2_bytes=pieces(group_rows) * weight_bytes
+        + columns * input_bytes * pieces(held) * held / given["stride"],
+        other_instructions=threads * each_thread + op.out.rows * op.out.blocks * each_row,
+        exposed_trips=_EXPOSED_TRIPS,
+    )
+
+
+def gemm_input(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Demand:
+    """Rounding to int8 reads the input twice: for its largest value, and then from the cache."""
+    constants, given = dict(launch.kernel.constants), launch.arguments
+    read = op.out.rows * op.x.values[0].nbytes
+    loaded = 2 * read if constants["Factor"] == "int8" else read
+    nbytes = op.x.values.nbytes + size_of(given["packed"]) + size_of(given["packed_scales"])
+    passes = streamed(listing, loaded)
+    return Demand(nbytes, passes, launch.groups, launch.kernel.subgroups, l2_bytes=read)
 
 
 def _binomial(trials: int, chance: float, experts: int) -> Counter:

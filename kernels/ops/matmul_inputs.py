@@ -1,0 +1,52 @@
+"""What the variants of a matmul share: the op's tensors, and its name in a profile."""
+
+from torch import Tensor
+
+from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.packed import PANEL, PackedWeight
+from xrun.kernels.layouts.routing import Routing
+from xrun.kernels.op import Launch, Op
+from xrun.kernels.runtime.kernel import Constant
+
+
+class MatmulInputs(Op):
+    weight: PackedWeight
+    x: Operand
+    out: Operand
+    bias: Tensor | None = None  # [panels * PANEL]
+    # Whether 32-row weight panels alternate between gate and up, which `activation` combines.
+    gated: bool = False
+    activation: str = "Silu"
+    routing: Routing | None = None
+    # The row of x for each row of `out`; None if both are in the same order.
+    sources: Tensor | None = None
+    # A shared expert, like each of the others but with no bias. It takes every row of the step,
+    # and its rows of `out` follow those of the routed pairs.
+    shared: PackedWeight | None = None
+    # The output head, whose input the GEMM does not round: that would cost as much as all layers'.
+    is_head: bool = False
+    prompt_rows: int = 0  # the step's prefill rows; torch's matmul pays off only for many
+    dtype: str = "float32"
+
+    @property
+    def gating(self) -> dict[str, Constant]:
+        return {"kGated": self.gated, "Gate": self.activation if self.gated else "Silu"}
+
+    @property
+    def panels(self) -> int:
+        """The panels of the weight, or of one expert."""
+        return self.weight.panels // (self.routing.expert_count if self.routing else 1)
+
+    @property
+    def rows_of_a_weight(self) -> int:
+        """The rows that each weight multiplies; for experts, on average."""
+        return self.routing.pairs // self.routing.all_experts if self.routing else self.x.rows
+
+    def described(self, launch: Launch) -> Launch:
+        weight, routing = self.weight, self.routing
+        detail = f"{weight.format.kind} {self.panels * PANEL}×{weight.width}"
+        read = round(weight.nbytes * (routing.share_read if routing else 1))
+        return launch._replace(
+            weight_bytes=read + (self.shared.nbytes if self.shared else 0),
+            detail=f"{detail} experts" if routing else detail,
+        )
