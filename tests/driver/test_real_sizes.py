@@ -17,6 +17,7 @@ from xrun.kernels.op import HostCall
 from xrun.step.shapes import StepShape
 
 pytestmark = pytest.mark.driver
+WITH_THE_FIRST_GRAPH = 8 << 20  # bytes that the driver takes once, from the memory reserve
 V1 = {"SYCL_UR_USE_LEVEL_ZERO_V2": "0"}
 
 
@@ -78,7 +79,8 @@ def test_each_launch_arrives_in_order(machine, load, name, card, variables):
     model = load(name, max_num_seqs=2, max_model_len=8192)
     usual = model.program.usual_shapes()
     assert model.queue.graphs == len(usual)
-    assert 0.5 * model.plan.memory.graphs < model.graph_bytes <= model.plan.memory.graphs
+    planned = model.plan.memory.graphs
+    assert 0.5 * planned < model.graph_bytes <= planned + WITH_THE_FIRST_GRAPH
     free = model.queue.card.free_bytes()
     turns, extremes = model.program.short_turns(), model.program.extremes()
     assert_steps_arrive_in_order(model, [*usual[:5], usual[-1], *turns[::5], *extremes])
