@@ -38,6 +38,10 @@ SCHEMAS = [
     {"anyOf": [{"type": "boolean"}, {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"}]},
     {"type": "integer", "minimum": 1, "maximum": 5000, "multipleOf": 7},
     {"const": {"a b": ["é\n", 1.5]}, "x-guidance": {"whitespace_pattern": "x*"}},
+    {"enum": ["<|im_end|>", "a <|im_start|> b"]},
+    {"type": "string", "pattern": r"^<\|im_end\|>$"},
+    {"type": "integer", "minimum": 1234567890123456789, "maximum": 1234567890123457300},
+    {"type": "integer", "exclusiveMinimum": 2**53, "exclusiveMaximum": 2**53 + 10},
 ]
 
 
@@ -83,14 +87,21 @@ def completion_of(tokenizer, tokens, finish, constraint, tags=None):
     return answer.completion
 
 
-@settings(max_examples=40)
-@given(st.sampled_from(SCHEMAS), st.integers())
+@pytest.mark.parametrize("schema", SCHEMAS)
+@settings(max_examples=8)
+@given(seed=st.integers())
 def test_any_path_through_the_masks_validates(tokenizer, vocabulary, schema, seed):
     constraint = AnswerConstraint(vocabulary, None, schema=schema)
     tokens = wander(constraint, vocabulary, random.Random(seed).choice)
     completion = completion_of(tokenizer, tokens, "stop", constraint)
     jsonschema.validate(json.loads(completion.text), schema)
     assert (completion.finish_reason, completion.schema_incomplete) == ("stop", False)
+
+
+@pytest.mark.parametrize("schema", [{"enum": [1, 2**53 + 1]}, {"const": {"id": [-(2**60) - 1]}}])
+def test_an_integer_that_would_be_rounded_is_refused(vocabulary, schema):
+    with pytest.raises(UsageError, match="beyond ±2\\^53"):
+        AnswerConstraint(vocabulary, None, schema=schema)
 
 
 def test_a_model_that_loves_white_space_still_ends(byte_level, thinker):

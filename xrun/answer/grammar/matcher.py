@@ -4,6 +4,7 @@ Each model has one resource-limited subprocess (a sandbox) that loads its tokeni
 process compiles each grammar, and a fork of that fork computes one request's token masks.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from time import process_time
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,6 +25,8 @@ _QUICK_MASK = QUICK._replace(seconds=0.05)
 _FULL_MASK = FULL._replace(seconds=2)
 _USUAL_MASK_S = 0.005  # A grammar counts as slow if its token masks average more seconds than this.
 _SLOW_WAIT_S = 0.001  # how long an engine step waits for the token mask of a slow grammar
+_ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4}))?")
+_BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^\[\]]{1,64}\]")
 
 # These globals are set only inside a grammar subprocess, and its forks inherit them.
 _tokenizer: "LLTokenizer"
@@ -196,11 +199,22 @@ def compile_grammar(grammar: str) -> MatcherState:
 
     global _matcher  # noqa: PLW0603
     limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, step_lexer_fuel=_LEXER_FUEL)
+    if _spells_a_special_token(grammar):
+        # llguidance would tokenize that text as the special token, and then refuse its own choice.
+        grammar = '%llguidance {"no_forcing": true}\n' + grammar
     _matcher = LLMatcher(_tokenizer, grammar, log_level=0, limits=limits)
     state = _advance(0, [], masked=True)
     if state.error:
         raise unenforceable(_matcher.get_error())
     return state
+
+
+def _spells_a_special_token(grammar: str) -> bool:
+    """Whether a literal has such text. A grammar names the tokens themselves by their ids."""
+    unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", grammar)
+    bracketed = "".join(set(_BRACKETED.findall(unescaped)))
+    tokens = _tokenizer.tokenize_bytes(bracketed.encode(errors="replace"))
+    return any(map(_tokenizer.is_special_token, tokens))
 
 
 def _advance(rolled_back: int, tokens: Sequence[int], masked: bool) -> MatcherState:

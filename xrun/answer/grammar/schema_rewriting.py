@@ -4,12 +4,15 @@ Every value that fits the rewritten schema fits the original. A keyword that is 
 no such rewrite is left as it is, for llguidance to refuse.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations, count, islice, pairwise, permutations, product
 from types import NoneType
 from typing import Any
 from urllib.parse import unquote
+
+from xrun.errors import UsageError
 
 Schema = dict[str, Any]
 
@@ -25,6 +28,7 @@ _HAVE_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitio
 _MAY_MOVE = {"oneOf", "items", "propertyNames", "additionalProperties"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _MAX_BOUND = 9e18  # llguidance converts a number's bounds to 64-bit integers.
+_EXACT_INTEGERS = 2**53  # A float holds every integer up to this one.
 _MAX_SETS = 1024  # the most arrays that `uniqueItems` may be expanded into, as an enum
 _MAX_BRANCHES = 256  # the most oneOf branches to check for overlap, which takes quadratic time
 
@@ -81,6 +85,8 @@ def rewrite(schema: Schema) -> None:
     for part in parts:
         _rewrite_string(part)
         _clamp_bounds(part)
+        _round_bounds_inwards(part)
+        _refuse_inexact_literals([part.get("const"), part.get("enum")])
         if part.get("not") == {} or part.get("not") is True:
             _add_to_all_of(part, False, instead_of="not")
 
@@ -348,6 +354,32 @@ def _clamp_bounds(part: Schema) -> None:
             part[key] = (
                 max(bound, -_MAX_BOUND) if key.endswith("inimum") else min(bound, _MAX_BOUND)
             )
+
+
+def _round_bounds_inwards(part: Schema) -> None:
+    """llguidance reads numbers as floats, and a large bound's nearest float may lie outside it."""
+    for inclusive, exclusive, inwards in (
+        ("minimum", "exclusiveMinimum", math.inf),
+        ("maximum", "exclusiveMaximum", -math.inf),
+    ):
+        for key in (inclusive, exclusive):
+            bound = part.get(key)
+            if isinstance(bound, int | float) and _EXACT_INTEGERS <= abs(bound) < _MAX_BOUND:
+                nearest = float(bound)
+                is_outside = nearest < bound if inwards > 0 else nearest > bound
+                if is_outside or key == exclusive:
+                    part[key] = int(math.nextafter(nearest, inwards))
+
+
+def _refuse_inexact_literals(value: object) -> None:
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _refuse_inexact_literals(each)
+    elif isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
+        raise UsageError(
+            "The schema cannot be enforced: a const or an enum has an integer beyond ±2^53, which "
+            "would be rounded.\nAsk for that value as a string."
+        )
 
 
 def _types_differ(a: Schema, b: Schema) -> bool:
