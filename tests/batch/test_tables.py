@@ -102,11 +102,13 @@ def test_one_column_keeps_its_commas_and_a_template_its_json():
         (b"id,text\n,\n", "no rows under its header"),
         (b"id,type\n1,call\n2,text\n3,call", "no column 'text', but 'id', 'type'"),
         (b"", "is empty"),
+        (b"text\nLate\nDo not call, text\nThanks, Bob\n", "could be line 1 or line 3"),
+        (b"text\nLate\ncall,text\nThanks,Bob\n", "could be line 1 or line 3"),
         (b"id,text\n1,a\n2,b\0", "line 3 has a NUL"),
         (b"PK\x03\x04....", "Office file"),
         (b"text\n" + b"a" * 9 * 2**20, "over 8 MiB"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_names_the_cause(data, message):
     with pytest.raises(UsageError) as caught:
@@ -318,3 +320,27 @@ def test_a_comment_above_json_lines_fails_alone():
     comment, row = rows_of(b'// Exported\n{"text": "a"}\n')
     assert comment.problem.message.startswith("Line 1 is not valid JSON")
     assert row.value == {"prompt": "Classify: a"}
+
+
+@pytest.mark.parametrize("file", ['"id","text"\r\n"1","a"\r\n', "text\r\na\r\n"])
+def test_concatenated_files_repeat_their_header(file):
+    rows = rows_of(f"\ufeff{file}".encode() * 2, "{text}")
+    assert [row.value["prompt"] for row in rows] == ["a", "a"]
+
+
+def test_an_id_may_be_zero_and_a_row_with_nan_keeps_its_cells():
+    data = b'{"text": "a", "custom_id": 0}\n{"text": "b", "score": NaN}'
+    first, second = rows_of(data, "{text}")
+    assert (first.custom_id, first.problem) == (0, None)
+    assert (second.cells, bool(second.problem)) == (["b", "NaN"], True)
+
+
+def test_keys_that_have_no_column_are_kept(run):
+    more = {"properties": {"b": {"const": 2}}, "required": ["b"]}
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "allOf": [more]}
+    schema |= {"type": "object", "maxProperties": 2}
+    run("id,text\n1,Hi\n", "--schema", json.dumps(schema), "-n", 40)
+    assert read("out.csv") == [
+        ["id", "text", "a", "other", "error"],
+        ["1", "Hi", "1", '{"b": 2}', ""],
+    ]

@@ -59,6 +59,15 @@ def test_lines_that_may_be_rows_are_not_joined_in_silence(text, delimiter):
     assert read(text, delimiter)[1].startswith("Lines 2 to 3 of It were read as one row")
 
 
+def test_short_rows_are_not_joined_in_silence():
+    assert read('a\tb\n"Best\nok\n13"\n')[1].startswith("Lines 2 to 4 of It were read as one row")
+
+
+def test_a_header_with_another_line_end_changes_no_row():
+    rows = '1\t"Best\n2\tok\n3\t13"\n'
+    assert read(f"a\tb\r\n{rows}") == read(f"a\tb\n{rows}")
+
+
 def test_a_file_that_quotes_must_close_its_quotes():
     with pytest.raises(UsageError, match="row at line 4"):
         read('id\ttext\n1\t"Two\nlines"\n2\t"Cut')

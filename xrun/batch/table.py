@@ -68,8 +68,11 @@ def write_table(
     for row in rows():  # JSON objects may differ in their keys, and a CSV may repeat a name.
         columns += [name for name in row.columns if name not in seen]
         seen.update(row.columns)
+    results.seek(0)
+    answers = (_answer(json.loads(line), True) for line in results if fields and line.strip())
+    has_other = any(_other_keys(answer, fields) for answer in answers)
     added: list[str] = []
-    for name in [*(fields or ["answer"]), "error"]:
+    for name in [*(fields or ["answer"]), *(["other"] if has_other else []), "error"]:
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))
         added.append(next(each for each in spellings if not find_column(columns + added, each)))
 
@@ -83,7 +86,11 @@ def write_table(
                 cells = [by_name.get(name, "") for name in columns]
             results.seek(offsets[row.number])
             result = json.loads(results.readline())
-            yield cells, _answer_cells(result, schema is not None, fields), surplus
+            answer = _answer(result, schema is not None)
+            values = [answer.get(x) if isinstance(answer, dict) else None for x in fields]
+            if has_other:
+                values.append(_other_keys(answer, fields) or None)
+            yield cells, [*map(cell_text, values or [answer]), _error(result)], surplus
 
     guarded = 0
     if path.suffix.lower() == ".tsv":
@@ -117,16 +124,27 @@ def _offsets(results: IO[bytes]) -> "array[int]":
     return offsets
 
 
-def _answer_cells(result: dict[str, Any], is_json: bool, fields: list[str]) -> list[str]:
-    choice = result["response"]["body"]["choices"][0] if result["response"] else {}
-    error = _CUT if choice.get("finish_reason") == "length" else ""
-    if result["error"]:
-        error = result["error"]["message"]
-    message = choice.get("message", {})
+def _choice(result: dict[str, Any]) -> dict[str, Any]:
+    return result["response"]["body"]["choices"][0] if result["response"] else {}
+
+
+def _answer(result: dict[str, Any], is_json: bool) -> Any:
+    message = _choice(result).get("message", {})
     answer = message.get("content") or message.get("tool_calls")
     if is_json:
         # The answer does not parse as JSON if it was truncated, or is a list of tool calls.
         with suppress(ValueError, TypeError):
             answer = parse_as_written(answer or "")
-    values = [answer.get(each) if isinstance(answer, dict) else None for each in fields]
-    return [*map(cell_text, values or [answer]), error]
+    return answer
+
+
+def _other_keys(answer: object, fields: list[str]) -> dict[str, Any]:
+    """The part of an answer that has no column, as under allOf or additionalProperties."""
+    pairs = answer.items() if isinstance(answer, dict) else ()
+    return {key: value for key, value in pairs if key not in fields}
+
+
+def _error(result: dict[str, Any]) -> str:
+    if result["error"]:
+        return str(result["error"]["message"])
+    return _CUT if _choice(result).get("finish_reason") == "length" else ""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, tee
 from typing import Any
@@ -77,7 +78,10 @@ class RowTemplate:
             if keys and not find_column(keys, column):
                 raise UsageError(no_column(name, column, keys))
         for row, entry in chain(first, rows):
-            written = parse_as_written(entry.data) if row.value else {}
+            written: dict[str, Any] = {}
+            # A row that failed for a NaN keeps its cells in the output table.
+            with suppress(ValueError, TypeError, RecursionError):
+                written = {**parse_as_written(entry.data)}
             row = replace(row, columns=[*written], cells=[*map(cell_text, written.values())])
             parsed = [*map(cell_text, row.value.values())]
             yield row if row.problem else self._with_prompt(row, row.cells, parsed)
@@ -111,10 +115,14 @@ class RowTemplate:
             return re.sub(r"\r\n?", "\n", used[field["column"]] or "")
 
         value = {"prompt": _FIELD.sub(fill, self._text)}
-        custom_id = row.value.get("custom_id") or cell("custom_id")
+        given = row.value.get("custom_id")
+        custom_id = given or str(cell("custom_id") or "")
         if custom_id:
             value["custom_id"] = custom_id
-        return with_id(replace(row, value=value), custom_id or None)
+        row = with_id(replace(row, value=value), custom_id or None)
+        # Stored digests have an id of 0 as text.
+        is_zero = type(given) is int and given == 0
+        return replace(row, custom_id=0, stored_digest=row.digest) if is_zero else row
 
 
 class _Number(str):

@@ -119,7 +119,7 @@ class RecordReader:
     def _infer_from_multiline_row(self, lines: list[str], cells: list[str]) -> None:
         """Decide whether lines enclosed in quotes are one CSV row, or rows of an unquoted file."""
         # Spreadsheets end a row with CRLF, and a line within a cell with LF.
-        if _line_end(lines[0]) != self._row_end:
+        if _line_end(lines[0]) != (_line_end(lines[-1]) or self._row_end):
             self._is_quoted = True
             return
         rows = [self._split(line) for line in lines if line.strip()]
@@ -131,10 +131,11 @@ class RecordReader:
             and all(row[0] for row in rows[1:])
         )
         encloses_delimiters = sum(widths) - len(widths) >= len(cells)
+        could_be_short_rows = self._width == 1 or len(cells) < self._width
         is_quoted = self._is_quoted or any('"' in cell for cell in cells)
         if look_like_rows and not is_quoted:
             self._ignore_quotes()
-        elif look_like_rows or (not is_quoted and (encloses_delimiters or self._width == 1)):
+        elif look_like_rows or (not is_quoted and (encloses_delimiters or could_be_short_rows)):
             self.warning = self.warning or (
                 f"Lines {self._line} to {self._line + len(lines) - 1} of {self._name} were read as "
                 "one row, since quotes enclose them. If they are several, put quotes around the "

@@ -40,8 +40,10 @@ def read_table(
     names, skipped = next(records).cells, []
     if any(line.startswith(_MARKDOWN_FENCE) for line in titles):
         skipped.append([_MARKDOWN_FENCE])
-    if len(names) > 1:  # Concatenated files repeat the header, with its byte order mark.
-        skipped += [names, ["\ufeff" + names[0], *names[1:]]]
+    # Concatenated files repeat the header, with its byte order mark.
+    skipped += ([f"\ufeff{quote}{names[0]}{quote}", *names[1:]] for quote in ("", '"'))
+    if len(names) > 1:  # In a single column, the name may also be a row's text.
+        skipped.append(names)
     records = (each for each in records if each.cells not in skipped)
     return header._replace(names=names), records, reader
 
@@ -117,7 +119,14 @@ def _find_header(head: list[str], name: str, wanted: Collection[str]) -> HeaderR
     header = candidates[0]
     # A one-cell match may be a title that equals the column's name, so prefer a wider header.
     if _width(header.names) == 1:
-        header = next((row for row in candidates if _starts_regular_rows(row, head)), header)
+        wider = next((row for row in candidates if _starts_regular_rows(row, head)), None)
+        if wider and _could_be_prose(wider, head[header.line : wider.line - 1]):
+            raise UsageError(
+                f"The header of {name} could be line {header.line} or line {wider.line}.\n"
+                f"If it has one column, put quotes around line {wider.line}. If not, delete the "
+                "lines above that one."
+            )
+        header = wider or header
     for column in wanted:
         if len(find_column(header.names, column)) > 1:
             raise UsageError(f"{name} has several columns named {column!r}. Rename all but one.")
@@ -134,6 +143,12 @@ def _has_only_titles_above(row: HeaderRow, head: list[str]) -> bool:
 def _starts_regular_rows(row: HeaderRow, head: list[str]) -> bool:
     lengths = {len(each) for each in _parse(head[row.line - 1 :], row.delimiter, 5) if each}
     return _width(row.names) > 1 and len(lengths) == 1
+
+
+def _could_be_prose(row: HeaderRow, subtitles: list[str]) -> bool:
+    """A spreadsheet pads subtitles to the table's width, and puts no space after a delimiter."""
+    is_spaced = any(name.startswith(" ") for name in row.names[1:])
+    return is_spaced or any(line.strip() and row.delimiter not in line for line in subtitles)
 
 
 def _parse(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
