@@ -91,7 +91,7 @@ def exact_copies(model: str, texts: list[str]) -> list[bool]:
     llm = xrun.load(model, **options, max_num_seqs=32)
     prompts = [f"Save this text: {text}" for text in texts]
     settings = {"temperature": 0, "max_tokens": 80, "think": False}
-    answers = llm.generate_many(prompts, tools=[TOOL], **settings)
+    answers = llm.generate_many(prompts, tools=[{"type": "function", "function": TOOL}], **settings)
     llm.unload_weights()
     saved = ([json.loads(x["function"]["arguments"]) for x in each.tool_calls] for each in answers)
     return [calls == [{"text": text}] for calls, text in zip(saved, texts, strict=True)]

@@ -62,7 +62,7 @@ class Step:
         return self.spans.rows
 
     def operand(self, name: str, rows: int, width: int, readers: Sequence[Matrix]) -> Operand:
-        """An input buffer for the matrices `readers`, in the model's dtype for torch's matmul."""
+        """An input buffer for the matrices `readers`, in the model's dtype in a long prefill."""
         x, dense = self.workspace.operand(name, rows, width), self.workspace.dtype
         direct = readers and all(matrix.order is None for matrix in readers)
         if not (direct and 0 < self.workspace.torch_rows <= self.prompt_rows):

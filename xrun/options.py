@@ -97,7 +97,7 @@ class EngineOptions:
     )
     head_dtype: str = setting(
         "auto",
-        "For an output head that is stored unquantized. auto quantizes a quantized model's.",
+        "An unquantized output head's type. auto is int8 in a quantized model, else stored.",
         choices=("auto", "int8", "stored"),
         before=_name,
     )

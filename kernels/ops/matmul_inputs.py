@@ -23,7 +23,7 @@ class MatmulInputs(Op):
     # A shared expert, like each of the others but with no bias. It takes every row of the step,
     # and its rows of `out` follow those of the routed pairs.
     shared: PackedWeight | None = None
-    # The output head, whose input the GEMM does not round: that would cost as much as all layers'.
+    # The GEMM does not round the output head's input, which would add a KL of 0.002 to 0.004.
     is_head: bool = False
     prompt_rows: int = 0  # the step's prefill rows; torch's matmul pays off only for many
     dtype: str = "float32"

@@ -27,7 +27,7 @@ from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.variants import Choice, choices, choose, rivals
 from xrun.kernels.selfcheck import variant_times
 from xrun.kernels.selfcheck.comparison import check, label
-from xrun.kernels.selfcheck.size_classes import SizeClass, examples, size_class
+from xrun.kernels.selfcheck.size_classes import SizeClass, examples, grow, size_class
 from xrun.progress import Progress, silent
 
 OPENCL_ADVICE = "torch needs the GPU's OpenCL driver too: `sudo apt install intel-opencl-icd`."
@@ -58,6 +58,8 @@ class SyclBackend(Backend):
         while failure := self._first_failure(ops, progress):
             self._refuse(*failure)
             ops = ops_of(programs)  # A refusal may change the dtype of the ops' operands.
+        if self._rankings:  # A smaller step may take a variant that the largest steps do not.
+            grow(self.workspace, ops, self.config)
         if self.config.as_graph and not self._graphs_checked:
             self._graphs_checked = True
             fault = self._check_graphs()
@@ -123,8 +125,10 @@ class SyclBackend(Backend):
         chosen = list(map(self.choose, ops))
         if self._rankings:
             # A size class with no op in `ops` may have a winner of its own.
-            for size, op in examples(ops).items():
-                chosen.append(choose(op, self.config, self.refused, self._rankings.get(size, ())))
+            for op in ops:
+                size = size_class(op)
+                rankings = (self._rankings.get(x, ()) for x in size.others()) if size else ()
+                chosen += (choose(op, self.config, self.refused, each) for each in rankings)
         # Check only one of the ops that have the same kernels, null arguments and output dtype.
         distinct: dict[tuple[tuple[Kernel, ...], tuple[bool, ...], torch.dtype], Choice] = {}
         for choice in chosen:
@@ -174,7 +178,7 @@ class SyclBackend(Backend):
         listed_first = choose(choice.op, self.config, self.refused)
         self.refused.add(choice.name)
         if choice.calls_torch and isinstance(choice.op, Matmul):
-            # Stop producing 16-bit matmul inputs, which only torch's matmul accepts.
+            # Stop producing 16-bit matmul inputs, which no later variant accepts.
             self.workspace.torch_rows = 0
         # A variant that had only won its place by timing gives it back without a warning.
         if choice.name == listed_first.name:

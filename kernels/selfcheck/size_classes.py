@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from xrun.kernels.config import MANY_ROWS, TORCH_ROWS
+from xrun.kernels.config import MANY_ROWS, TORCH_ROWS, KernelConfig
 from xrun.kernels.layouts.operand import Operand, divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS, Format, PackedWeight
 from xrun.kernels.layouts.routing import Routing
@@ -19,6 +19,7 @@ from xrun.kernels.op import Op
 from xrun.kernels.ops import Matmul, PagedAttention
 from xrun.kernels.ops.gemm import GEMM_ROWS
 from xrun.kernels.runtime.memory import Workspace
+from xrun.kernels.runtime.variants import choose, rivals
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 _FULL_CHUNK = 512  # the fewest rows of a prefill chunk that counts as full
@@ -199,6 +200,15 @@ def examples(ops: Sequence[Op]) -> dict[SizeClass, Op]:
         if own and own not in found:
             found = dict.fromkeys([own, *own.others()], op) | found
     return found
+
+
+def grow(workspace: Workspace, ops: Sequence[Op], config: KernelConfig) -> None:
+    """Grow the workspace's buffers for these ops, in each variant that may serve."""
+    choices = [choose(op, config) for op in ops]
+    if config.is_for_gpu:  # The first load's timing may pick any variant of a size class.
+        choices += (choice for op in ops if size_class(op) for choice in rivals(op, config))
+    for choice in choices:
+        list(choice.lower(workspace))
 
 
 def usual_ops(device: torch.device) -> list[Op]:

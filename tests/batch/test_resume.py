@@ -198,6 +198,9 @@ def test_a_job_that_began_with_a_16_bit_head_keeps_it(batch, tiny, tmp_path):
     assert [json.loads(x)["xrun"]["model"] for x in OUT.read_text().splitlines()] == [began] * 4
     assert batch(ROWS, *job, "--overwrite", model=folder)[0] == 0
     assert began not in OUT.read_text()
+    OUT.write_text(OUT.read_text().splitlines(keepends=True)[0])
+    code, _, err = batch(ROWS, *job, "--dtype", "float32", "--resume", model=folder)
+    assert (code, "began with --head-dtype int8" in err) == (0, True)
 
 
 def test_a_job_that_began_with_greedy_defaults_keeps_them(batch, tiny, tmp_path):

@@ -13,10 +13,10 @@ from xrun.kernels.runtime.launcher import Launcher
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 from xrun.kernels.runtime.toolchain import find_runtime
+from xrun.kernels.selfcheck.size_classes import grow
 from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
-from xrun.plan.fitting import _grow
 from xrun.plan.models import build_models, build_program
 
 META = torch.device("meta")
@@ -49,7 +49,7 @@ class RealSize:
         extremes = [x for shape in self.program.extremes() for x in self.launches(shape)]
         self.queue.load(kernels_of(extremes))
         for shape in self.program.extremes():  # A load's timing may pick any variant.
-            _grow(workspace, ops_of([partial(self.program, shape)]), plan.kernel_config)
+            grow(workspace, ops_of([partial(self.program, shape)]), plan.kernel_config)
         weights = [tensor for loader in models.loaders for tensor in loader.arena.tensors]
         for tensor in (*weights, *self.program.arena.tensors, *workspace.buffers.values()):
             self.queue.pointer_to(tensor)

@@ -114,13 +114,13 @@ def test_each_size_class_has_its_own_winner(card):
     others = [attention(1), attention(200), attention(2000), attention(9), attention(1, size=64)]
     winners = [backend.choose(op).variant.name for op in others]
     assert winners == ["last", "torch", "last", "first", "first"]
-    assert set(NAMES) & set(backend.workspace.buffers) == {"torch", "last"}
+    assert set(NAMES) & set(backend.workspace.buffers) == set(NAMES)
 
 
 def test_the_card_picks_a_matmul_by_its_rows(card, monkeypatch):
-    def matmul(rows):
+    def matmul(rows, gated=False):
         format = Format("int4", 128, "float16")
-        return ops.Matmul.case(CaseBuilder(CPU), format, rows < 256, False, rows, dtype="float16")
+        return ops.Matmul.case(CaseBuilder(CPU), format, rows < 256, gated, rows, dtype="float16")
 
     def seconds(choice, timed):
         """The GEMM loses with the fewest rows, and with the most."""
@@ -129,9 +129,16 @@ def test_the_card_picks_a_matmul_by_its_rows(card, monkeypatch):
 
     monkeypatch.setattr(size_classes, "_MATMUL_OUTPUTS", 64)
     card.seconds = seconds
-    backend = card.load(matmul(20), matmul(2048), config=XE2)
+    loaded = set()
+    monkeypatch.setattr(queue.Queue, "load", lambda _, kernels, *rest: loaded.update(kernels))
+    backend = card.load(matmul(20), matmul(2048), matmul(2048, gated=True), config=XE2)
     winners = [backend.choose(matmul(rows)).variant.name for rows in (20, 100, 300, 2048)]
     assert winners == ["dpas", "gemm", "gemm", "torch"]
+
+    # A size that no traced step had needs no new kernel and no new memory.
+    nbytes, between = backend.workspace.nbytes, matmul(1000, gated=True)
+    assert {launch.kernel for launch in backend.trace(lambda run: run(between))} <= loaded
+    assert backend.workspace.nbytes == nbytes
 
 
 def test_the_long_context_counts_and_a_hopeless_variant_skips_it(card):

@@ -104,6 +104,13 @@ def test_ranks_draft_with_the_4_bit_copy(trained, on_ranks):
     assert answer(engine, trained.passage[:20], 12) == list(trained.passage[20:32])
 
 
+def test_eval_says_that_a_quantized_checkpoint_has_no_unquantized_form(xrun, tiny, tmp_path):  # noqa: F811
+    source = tiny("qwen3", tie_word_embeddings=False)
+    folder, _ = exports.compressed(source, tmp_path / "int4", preset="W4A16")
+    words = ["--max-tokens", 16, "--window", 64, "--dtype", "bfloat16", "--against", "unquantized"]
+    assert "--against model=SOURCE" in xrun("eval", *words, model=folder)[2]
+
+
 def test_the_plan_and_eval_name_it(xrun, tmp_path):  # noqa: F811
     assert "the output head becomes int8" in xrun("plan", "--head-dtype", "INT8")[1]
     (text := tmp_path / "text").write_text(CORPUS)

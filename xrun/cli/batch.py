@@ -185,7 +185,7 @@ def batch(
 def _with_original_formats(
     options: EngineOptions, earlier: ResumeState, terminal: Terminal
 ) -> EngineOptions:
-    """Resume a job with the weight formats that it began with, if they were once the default."""
+    """Resume a job with the weight formats that it began with, if no option names others."""
     from xrun.api import LLM
 
     if not earlier.digests:
@@ -197,11 +197,13 @@ def _with_original_formats(
                 terminal.note(f"{earlier.name} began with --group-size 128, and goes on with it.")
                 return llm.options
         llm = LLM(options, terminal.progress)
-        if options.head_dtype == "auto" and llm.plan.int8_head:
-            llm = LLM(replace(options, head_dtype="stored"), terminal.progress)
-            if ("model", model_digest(llm)) in earlier.facts:
-                terminal.note(f"{earlier.name} began with --head-dtype stored, and keeps it.")
-                return llm.options
+        is_same = ("model", model_digest(llm)) in earlier.facts
+        if options.head_dtype == "auto" and llm.plan.quantization != "none" and not is_same:
+            for head in ("stored", "int8"):
+                llm = LLM(replace(options, head_dtype=head), terminal.progress)
+                if ("model", model_digest(llm)) in earlier.facts:
+                    terminal.note(f"{earlier.name} began with --head-dtype {head}, and keeps it.")
+                    return llm.options
     return options
 
 

@@ -93,7 +93,7 @@ def evaluate(
 
         models = [_open_model(each, length, terminal) for each in variants]
         check_together(models)
-        _warn_of_repeats(models, terminal)
+        _warn_of_repeats(models, against, terminal)
         tokenizer = models[0].tokenizer
 
         def read() -> Iterator[list[int]]:
@@ -202,15 +202,15 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
         raise
 
 
-def _warn_of_repeats(models: Sequence["LLM"], terminal: Terminal) -> None:
+def _warn_of_repeats(models: Sequence["LLM"], against: str | None, terminal: Terminal) -> None:
     def identity(model: "LLM") -> object:
         return model.checkpoint.path, model.plan.brief(), model.plan.weight_formats
 
+    advice = "To compare a quantized checkpoint with its source, use --against model=SOURCE."
     if any(identity(model) == identity(models[0]) for model in models[1:]):
-        terminal.warn(
-            "A row has the same settings as the reference. To compare a quantized checkpoint "
-            "with its source, use --against model=SOURCE."
-        )
+        terminal.warn(f"A row has the same settings as the reference. {advice}")
+    elif against == "unquantized" and models[0].plan.quantization != "none":
+        terminal.warn(f"The reference is stored quantized, and stays so. {advice}")
 
 
 def _labels(models: Sequence["LLM"]) -> list[str]:

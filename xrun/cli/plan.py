@@ -161,7 +161,7 @@ def _drafts(plan: "Plan") -> str:
         weights = "" if speculation.quantization == "none" else f" in {speculation.quantization}"
         facts.append(f"from {speculation.model} ({format_size(plan.drafter_bytes)}{weights})")
     if plan.policy.int4_mtp:
-        facts.append("in int4 unless stored quantized")
+        facts.append("with int4 weights unless stored quantized")
     if plan.draft_head_copy:
         facts.append("reading a 4-bit copy of the output head")
     if speculation.draft_vocab_size:

@@ -6,14 +6,11 @@ from functools import partial
 
 from xrun.devices.device import GPU_RESERVE, Device, recognize
 from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError
-from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.op import HostCall, Launch, Op
+from xrun.kernels.op import HostCall, Launch
 from xrun.kernels.runtime.backend import ops_of, trace
 from xrun.kernels.runtime.graphs import graph_bytes
-from xrun.kernels.runtime.memory import Workspace
-from xrun.kernels.runtime.variants import choose, rivals
-from xrun.kernels.selfcheck.size_classes import size_class
+from xrun.kernels.selfcheck.size_classes import grow
 from xrun.models.cache import Cache
 from xrun.models.decoder import Decoder
 from xrun.options import EngineOptions
@@ -114,7 +111,7 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
         return trace(partial(program, shape), plan.kernel_config, workspace)
 
     for shape in program.extremes():
-        _grow(workspace, ops_of([partial(program, shape)]), plan.kernel_config)
+        grow(workspace, ops_of([partial(program, shape)]), plan.kernel_config)
     largest = max(x.nbytes for x in (*program.arena.tensors, *workspace.buffers.values()))
     sizes = _sizes(cache, largest)
     state = sum(each.places.nbytes + each.saved.nbytes for each in cache.target_states)
@@ -144,15 +141,6 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
         launches_per_step=len(launches),
     )
     return plan, sizes
-
-
-def _grow(workspace: Workspace, ops: list[Op], config: KernelConfig) -> None:
-    """Grow the workspace's buffers for these ops, in each variant that may serve."""
-    choices = [choose(op, config) for op in ops]
-    if config.is_for_gpu:  # The first load's timing may pick any variant of a size class.
-        choices += (choice for op in ops if size_class(op) for choice in rivals(op, config))
-    for choice in choices:
-        list(choice.lower(workspace))
 
 
 def _sizes(cache: Cache, largest_buffer: int) -> Sizes:
