@@ -20,6 +20,9 @@ _MOST_ROUNDING = 64
 # is as wide. Integers need a second set of sums, to scale.
 _INTEGER_ROWS, _HALF_ROWS = {8: 16, 16: 32}, {8: 16, 16: 80}
 _TIGHT_ROWS = 64
+_COSTLY = (*TABLES, "e4m3", "e5m2")  # the formats that take the most instructions to expand
+# This many sub-groups share a panel's expansion, if the runs of rows are enough to leave few idle.
+_SHARERS, _SHARED_RUNS = 4, 12
 SHORT_ROWS = 32  # Up to this many rows get a kernel that holds no more.
 _LEAST_SPLIT_BLOCKS = 8
 
@@ -50,6 +53,15 @@ def rounding_blocks(op: MatmulInputs, config: KernelConfig) -> int:
     return 0 if blocks == 1 else blocks
 
 
+def rows_to_share(op: MatmulInputs, config: KernelConfig) -> float:
+    """From so many rows, a work-group expands each weight once, in its local memory."""
+    # Other formats expand in less time than their products take. Alchemist lacks the registers.
+    gains = op.weight.format.kind in _COSTLY and config.dpas_lanes == LANES
+    if not gains or rounding_blocks(op, config) or op.weight.width % (_SHARERS * BLOCK):
+        return math.inf
+    return _SHARED_RUNS * _HALF_ROWS[LANES]
+
+
 def gemm(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:
     weight, routing, rounding = op.weight, op.routing, rounding_blocks(op, config)
     rows, blocks = op.out.rows, weight.width // BLOCK
@@ -67,6 +79,10 @@ def gemm(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:
     groups = divide_up(divide_up(rows, LANES) * parts, kernel.subgroups)
     yield op.launch(kernel, groups, **packed, rows=rows, stride=stride, blocks=blocks)
 
+    splits, across = _arrangement(op, config, held)
+    is_shared = splits == 1 and not routing and rows >= rows_to_share(op, config)
+    if is_shared:
+        across = _SUBGROUPS // _SHARERS
     kernel = config.kernel(
         "gemm",
         _SUBGROUPS,
@@ -74,11 +90,11 @@ def gemm(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:
         **constants,
         **op.gating,
         kScales=input_scales(op, config),
+        kSharers=_SHARERS if is_shared else 1,
         kRows=held,
         kRegisters=256,
         **config.matrix_unit,
     )
-    splits, across = _arrangement(op, config, held)
     group_rows = _SUBGROUPS // (splits * across) * held
     runs = routing.runs if routing else None
     groups = divide_up(op.panels, across) * (
@@ -100,7 +116,7 @@ def _held_rows(op: MatmulInputs, config: KernelConfig) -> int:
     if op.out.rows <= SHORT_ROWS:
         return min(held, SHORT_ROWS)
     # Decoding these weights and rounding them to float16 both take registers.
-    is_tight = op.weight.format.kind in (*TABLES, "e4m3", "e5m2") and op.dtype == "float16"
+    is_tight = op.weight.format.kind in _COSTLY and op.dtype == "float16"
     return min(held, _TIGHT_ROWS) if is_tight else held
 
 

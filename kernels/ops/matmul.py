@@ -15,7 +15,7 @@ from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWei
 from xrun.kernels.op import Argument, Cases, HostCall, Variant, Work
 from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
-from xrun.kernels.ops.gemm import GEMM_ROWS, gemm, input_scales, rounding_blocks
+from xrun.kernels.ops.gemm import GEMM_ROWS, gemm, input_scales, rounding_blocks, rows_to_share
 from xrun.kernels.ops.matmul_inputs import MatmulInputs
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, GGUF_FORMATS, CaseBuilder
@@ -267,6 +267,8 @@ class Matmul(MatmulInputs):
         # The last case is wide enough for its sub-groups to split K.
         for rows, columns in ((GEMM_ROWS, 5 * unit), (171, 5 * unit), (35, 37 * unit)):
             yield partial(case, rows=rows, columns=columns)
+        if self.x.rows >= (rows_shared := rows_to_share(self, config)):
+            yield partial(case, rows=int(rows_shared) + 3, columns=8 * unit)
 
     def _cases(self, config: KernelConfig, counts: Sequence[int] = ()) -> Cases:
         """A test case for each number of input rows, as the kernel may have a loop for each."""
@@ -326,3 +328,9 @@ class Matmul(MatmulInputs):
             yield partial(case, gated=True, rows=171, columns=4992)
             experts = partial(cls.expert_case, **alike, columns=384, most_rows=171)
             yield from (partial(experts, gated=gated) for gated in (False, True))
+        # With so many rows, a work-group shares the expanded weights.
+        for format in (FORMATS[7], GGUF_FORMATS[3]):
+            sizes = {"rows": 963, "columns": 256, "prefill": False}
+            yield partial(
+                cls.case, format=format, rounded=False, gated=True, dtype="bfloat16", **sizes
+            )

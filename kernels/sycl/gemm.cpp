@@ -9,6 +9,7 @@
 using Stored = WEIGHTS;
 using Packed = Stored::Packed;
 constexpr bool kBytes = kSame<Factor, int8>;
+using Half = std::conditional_t<kBytes, float16, Factor>;
 constexpr int kEights = kRows / 8, kWords = Packed::kWordsPerBlock, kSides = kGated ? 2 : 1;
 constexpr int kTurn = kScales * kRounding;  // the blocks of one turn of the loop
 constexpr int kSharedRows = 32;  // rows of each sub-group that local memory holds at once
@@ -97,7 +98,7 @@ INLINE void multiply_bytes(const Stored& panel, Input x, int begin, int end, Tot
 }
 
 // Half a block of sixteen outputs' weights, dequantized. `quads` hold an integer format's values as bytes.
-template <class Half>
+template <class Codes = Packed>
 INLINE Column half_column(const Words* words, const Words* quads, const Stored::Factors& factors, int step) {
   const int half = step * Stored::kHalves / 2;
   // Cutting a float to bfloat16 takes one instruction, and rounding it four. This gain makes up for the mean
@@ -109,8 +110,8 @@ INLINE Column half_column(const Words* words, const Words* quads, const Stored::
     const int column = step * kLanes + at;
     const int shift = column % 4 * 8;  // A byte is converted where it stands, and the scale makes up for that.
     float value;
-    if constexpr (Packed::kInteger) value = float(quads[column / 4] & 0xffu << shift) * (scale * (1.f / (1 << shift))) - offset;
-    else value = Packed::code(words[column / Packed::kPerWord * 2], column % Packed::kPerWord) * scale;
+    if constexpr (Codes::kInteger) value = float(quads[column / 4] & 0xffu << shift) * (scale * (1.f / (1 << shift))) - offset;
+    else value = Codes::code(words[column / Packed::kPerWord * 2], column % Packed::kPerWord) * scale;
     halves[at] = kSame<Half, bfloat16> ? __builtin_bit_cast(Vec<uint16_t, 2>, value).y : encode<float16>(value);
   }
   Column column = __builtin_bit_cast(Column, halves);
@@ -124,7 +125,7 @@ constexpr bool kIsTable = false;
 template <class Codes>
 constexpr bool kIsTable<Codes, std::enable_if_t<Codes::kTable>> = true;
 
-template <class Half, class Codes = Packed>
+template <class Codes = Packed>
 INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, Totals& totals) {
   const uint32_t* codes = panel.codes + int64_t(begin) * Stored::kBlockWords;
   int group = begin / panel.group_blocks, left = panel.group_blocks - begin % panel.group_blocks;
@@ -147,7 +148,7 @@ INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, To
       UNROLL for (int tile = 0; tile < 2; ++tile) {
         if constexpr (Codes::kInteger && !kIsTable<Codes>)
           if (step == 0) Codes::expand(words + tile, 2, quads[tile]);
-        const Column column = half_column<Half>(words + tile, quads[tile], factors[tile], step);
+        const Column column = half_column<Codes>(words + tile, quads[tile], factors[tile], step);
         UNROLL for (int eight = 0; eight < kEights; ++eight) totals[eight][tile] = unit::multiply<Half>(rows[eight], column, totals[eight][tile]);
       }
     }
@@ -156,10 +157,41 @@ INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, To
   unit::keep_whole(totals);
 }
 
+// As multiply_halves, but the kSharers sub-groups of a panel expand one block each, and share them through `columns`.
+// `sharer` is this one's place among them.
+template <class Codes = Packed>
+INLINE void multiply_shared(const Stored& panel, Input x, int blocks, int sharer, uint32_t* columns, Totals& totals) {
+  const auto column_at = [&](int step, int tile) { return columns + (2 * step + tile) * 8 * kLanes; };
+  _Pragma("nounroll") for (int block = sharer; block < blocks; block += kSharers) {
+    Words words[2 * kWords], quads[8];
+    Stored::Factors factors[2];
+    load_runs<2 * kWords>(panel.codes + int64_t(block) * Stored::kBlockWords, words);
+    panel.factors<2>(block / panel.group_blocks, block, 0, factors);
+    UNROLL for (int tile = 0; tile < 2; ++tile) {
+      if constexpr (Codes::kInteger) Codes::expand(words + tile, 2, quads);
+      UNROLL for (int step = 0; step < 2; ++step) {
+        const Column column = half_column<Codes>(words + tile, quads, factors[tile], step);
+        store_local<8>(column_at(2 * sharer + step, tile), __builtin_bit_cast(Vec<uint32_t, 8>, column));
+      }
+    }
+    barrier();
+    UNROLL for (int step = 0; step < 2 * kSharers; ++step) {
+      Rows rows[kEights];
+      x.next_step(rows);
+      if (!issue_loads(x.packed)) return;
+      UNROLL for (int tile = 0; tile < 2; ++tile) {
+        const Column column = __builtin_bit_cast(Column, load_local<8>(column_at(step, tile)));
+        UNROLL for (int eight = 0; eight < kEights; ++eight) totals[eight][tile] = unit::multiply<Half>(rows[eight], column, totals[eight][tile]);
+      }
+    }
+    barrier();
+  }
+}
+
 template <class T = Factor>
 INLINE void multiply(const Stored& panel, Input x, int begin, int end, Totals& totals) {
   if constexpr (kSame<T, int8>) multiply_bytes(panel, x, begin, end, totals);
-  else multiply_halves<T>(panel, x, begin, end, totals);
+  else multiply_halves(panel, x, begin, end, totals);
 }
 
 KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const float* bias, const int* runs,
@@ -186,9 +218,12 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
     const int count = own_panel < panels ? lesser(kRows, last - row) : 0;
     Totals totals = {};
     const int64_t first_step = kBytes ? begin : 2 * begin;
-    const Input x{reinterpret_cast<const uint16_t*>(packed) + (first_step * stride + row) * kLanes,
+    const Input x{reinterpret_cast<const uint16_t*>(packed) + (first_step * stride + lesser(row, last)) * kLanes,
                   packed_scales + int64_t(begin / kRounding) * stride + row, stride};
-    if (count > 0 && begin < blocks) multiply(PANEL_AT(panel), x, begin, lesser(blocks, begin + share), totals);
+    // A sub-group past the last panel or row must still meet the barriers, so it repeats the last.
+    if constexpr (kSharers > 1)
+      multiply_shared(PANEL_AT(lesser(panel, panels - 1)), x, blocks, own / across, shared + own % across * kSharers * kBlock * kPanel / 2, totals);
+    else if (count > 0 && begin < blocks) multiply(PANEL_AT(panel), x, begin, lesser(blocks, begin + share), totals);
 
     _Pragma("nounroll") for (int done = 0; done < kRows; done += kSharedRows) {
       // A sub-group's part of `shared` is [tile][row][lane], so each vector of sums is stored as it stands.

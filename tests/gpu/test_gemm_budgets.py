@@ -29,8 +29,8 @@ BUDGETS = {
 }
 
 
-def built(name, device, dtype="bfloat16"):
-    sizes = {"rows": 171, "columns": 768, "gated": True, "rounded": False}
+def built(name, device, dtype="bfloat16", rows=171):
+    sizes = {"rows": rows, "columns": 256, "gated": True, "rounded": False}
     case = partial(ops.Matmul.case, format=BUDGETS[name][0], dtype=dtype, **sizes)
     return by_file([case], config_of(device), device)
 
@@ -43,6 +43,12 @@ def test_instructions_for_each_dpas(name, device):
     assert len(loop) / dpas_count(loop.code) <= (on_alchemist if device == "acm-g10" else on_xe2)
     assert loop.in_flight >= 512
     assert not loop.store_sizes
+
+
+@pytest.mark.parametrize("name", ["fp8", "MXFP4", "IQ4_XS"])
+def test_a_work_group_shares_the_expansion_in_a_long_chunk(name):
+    loop = gemm_loop(built(name, "bmg-g31", rows=2048)["gemm"])
+    assert len(loop) <= 8 * dpas_count(loop.code)
 
 
 @pytest.mark.parametrize("name", ["MXFP4", "IQ4_XS"])

@@ -80,6 +80,7 @@ USUAL = {
         r"^delta ranges.*size=128 .*bfloat16",
         r"^matmul format=int5 group 256.*gated=False.*rounded=True rows=19",
         r"^matmul.expert_case format=int4 group 192.*gated=True",
+        r"^matmul format=nl4.*rows=963",
     ),
     STRICT_ALCHEMIST: (
         r"^pagedattention dtype=float16.*size=72",

@@ -111,8 +111,10 @@ def gemm(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Deman
     def pieces(size: int) -> float:
         return sum(divide_up(rows, size) * count for rows, count in runs.items())
 
-    # A sub-group multiplies all of its rows, even those past the last one.
-    products = pieces(held) * held * op.panels * PANEL * op.weight.width
+    # A sub-group multiplies all of its rows, even those past the last one. With shared weights,
+    # so does a work-group.
+    whole = group_rows if constants["kSharers"] > 1 else held
+    products = pieces(whole) * whole * op.panels * PANEL * op.weight.width
     input_bytes = size_of(given["packed"]) + size_of(given["packed_scales"])
     weight_bytes = op.weight.nbytes / experts
     threads = pieces(group_rows) * columns * parts
