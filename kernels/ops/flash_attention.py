@@ -37,6 +37,8 @@ def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Wo
         vectors = divide_up(needed, divide_up(needed, vectors))
     teams = 2 if vectors * narrowing == _MOST_VECTORS and own_runs * narrowing > 1 else 1
     lines = _LINES_AT_ONCE.get(op.pages.kind, 4 * teams)
+    # A small cache's tiles are loaded four at a time, unless the head's sums need the registers.
+    tiles = 4 if op.pages.format.is_scaled and op.pages.padded_size <= 256 else 2
     kernel = config.kernel(
         "flash_attention",
         round_up(divide_up(runs, own_runs), teams),
@@ -45,7 +47,7 @@ def flash(op: AttentionInputs, config: KernelConfig, workspace: Workspace) -> Wo
         kSparse=op.picks is not None,
         kTeams=teams,
         kLinesAtOnce=lines if narrowing == 1 else min(lines // 2, 2),
-        kTilesAtOnce=(4 if op.pages.format.is_scaled else 2) // narrowing,
+        kTilesAtOnce=tiles // narrowing,
         kRegisters=256 if vectors * (own_runs + 1) * narrowing > 3 else 128,
         **config.matrix_unit,
     )
