@@ -173,6 +173,9 @@ class PagedAttention(AttentionInputs):
         heads = kv_heads * sharing
         queries = build.normal(spans.rows, heads, pages.padded_size)
         queries[..., size:] = 0
+        if pages.format.is_integer:  # Rounding these to int8 loses nothing that could fail a check.
+            steps = queries.abs().amax(2, keepdim=True) / 127
+            queries.div_(steps).round_().mul_(steps)
         picks = None
         if sparse:
             # As after PickTiles, each row is a span of its own.

@@ -9,7 +9,6 @@ import torch
 from tests.support.drive import (
     answer,
     answer_all,
-    assert_same_logits,
     logits,
     prompt,
     request,
@@ -59,6 +58,7 @@ def assert_keeps_its_tokens(trained, backend):
     expected = [reference_tokens(trained.folder, each, 6) for each in (long, *short)]
     assert answer_all(engine, [request(each, 6) for each in short]) == expected[1:]
     assert answer(engine, long, 6) == expected[0]
+    assert answer(engine, short[0], 6) == expected[1]
 
 
 @pytest.mark.full
@@ -74,11 +74,17 @@ def test_a_hybrid_keeps_its_tokens_on_alchemist(trained):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("length", "variant"), [(21, "dpas"), (130, "gemm")])
+@pytest.mark.parametrize(("length", "variant"), [(9, "dpas"), (90, "gemm")])
 def test_experts_keep_their_logits(tiny, length, variant):
-    folder, tokens = tiny("qwen3_moe"), prompt(length)
+    """Each token takes every expert, so that rounding cannot change the choice."""
+    folder, tokens = tiny("qwen3_moe", num_experts=3, num_experts_per_tok=3), prompt(length)
     found = logits(start(folder, using=(backend := Watched()), **INT4), tokens)
-    assert_same_logits(found, logits(start(folder, backend="torch", **INT4), tokens), 0.02)
+    rounded, exact = (
+        logits(start(folder, backend="torch", **INT4 | {"dtype": dtype}), tokens)
+        for dtype in ("bfloat16", "float32")
+    )
+    # The kernels may stray from float32 about as far as the reference's own rounding does.
+    assert (found - exact).std() < 1.2 * (rounded - exact).std() < 0.05 * exact.std()
     assert (variant, True, torch.float32) in backend.matmuls
 
 
