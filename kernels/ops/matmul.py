@@ -330,7 +330,7 @@ class Matmul(MatmulInputs):
             yield from (partial(experts, gated=gated) for gated in (False, True))
         # With so many rows, a work-group shares the expanded weights.
         for format in (FORMATS[7], GGUF_FORMATS[3]):
-            sizes = {"rows": 963, "columns": 256, "prefill": False}
+            sizes: dict[str, Any] = {"rows": 963, "columns": 256, "prefill": False}
             yield partial(
                 cls.case, format=format, rounded=False, gated=True, dtype="bfloat16", **sizes
             )
