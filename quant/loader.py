@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
+from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.io.cache import fingerprint
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
@@ -22,6 +24,7 @@ from xrun.kernels.runtime.kernel import source_version
 from xrun.kernels.runtime.memory import Arena
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
+from xrun.quant.formats import ggml
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.detect import (
     UNUSED_SCALES,
@@ -72,7 +75,8 @@ class Loader:
         self.tables: list[DiskTable] = []
         self._reading: list[Callable[[], None]] = []
         self._packing: list[Packing] = []
-        self._quantized: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
+        # The weights that are slow to make, and so are cached on disk.
+        self._slow: list[tuple[Sequence[LinearSpec], PackedWeight]] = []
         # The weight of the norm before each matrix, by id() of the matrix's packed weight.
         self._gains: dict[int, Tensor] = {}
         self._copying: list[tuple[Callable[[], Tensor], Tensor]] = []
@@ -190,9 +194,10 @@ class Loader:
             self._reading.pop()()
         for make, tensor in self._copying:
             tensor.copy_(staged(make(), tensor).reshape(tensor.shape))
-        saved = self._saved() if self._quantized else None
+        saved = self._saved() if self._slow else None
         restored = saved is not None and saved.restore(progress)
-        jobs = [job for job in self._packing if not (restored and job.quantizes)]
+        done = {id(weight) for _, weight in self._slow} if restored else set()
+        jobs = [job for job in self._packing if id(job.matrix) not in done]
         label = "Quantizing weights" if self.policy.at_load and not restored else "Loading weights"
         with progress(label, sum(job.nbytes for job in jobs), "B") as advance:
             for job in jobs:
@@ -207,16 +212,17 @@ class Loader:
 
     def _saved(self) -> SavedWeights:
         checkpoint = self.tensors.checkpoint
-        contents = [(parts, weight.format) for parts, weight in self._quantized]
+        contents = [(parts, weight.format) for parts, weight in self._slow]
         layers = (format for parts, format in contents if parts[0].role == "layer")
         heads = (f"{format.kind} {parts[0].role}" for parts, format in contents)
         label = " and ".join(dict.fromkeys(map(str, layers)) or heads)
         label = label.replace("draft", "draft head")
         if self.shard.size > 1:
             label += f", rank {self.shard.rank} of {self.shard.size}"
+        code = source_version("quantize"), Path(ggml.__file__).read_bytes()
         return SavedWeights(
-            fingerprint(checkpoint.identity, contents, STRETCHES, source_version("quantize")),
-            [tensor for _, weight in self._quantized for tensor in weight.tensors],
+            fingerprint(checkpoint.identity, contents, STRETCHES, code),
+            [tensor for _, weight in self._slow for tensor in weight.tensors],
             checkpoint.name,
             label,
         )
@@ -266,8 +272,10 @@ class Loader:
                 name = f"{modules[part.own_experts[index]]}.bias"
                 if name in self.tensors and columns.own.start == 0:
                     biases.append((name, part.row_ranges, panels))
-        if self._packing[-1].quantizes:
-            self._quantized.append(([each.part for each in group], weight))
+        # GGUF's blocks are repacked at about 300 MB/s, several times slower than the cache is read.
+        is_repacked = isinstance(self.tensors.checkpoint, GgufCheckpoint) and weight.format.group
+        if self._packing[-1].quantizes or is_repacked:
+            self._slow.append(([each.part for each in group], weight))
 
         def read_biases() -> Tensor:
             joined = torch.zeros(weight.panels, PANEL, dtype=torch.float32)

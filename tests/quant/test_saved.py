@@ -7,11 +7,13 @@ import shutil
 import pytest
 import torch
 
+from tests.checkpoint.gguf.writer import write_gguf
 from tests.models.tiers import cases
 from tests.support.drive import logits, prompt, start
 from xrun.cli.main import main
 from xrun.io.cache import WEIGHTS, entries
 from xrun.kernels.ops import Quantize
+from xrun.quant.packing import Packing
 
 
 @pytest.fixture
@@ -35,6 +37,24 @@ def test_the_second_load_searches_nothing(load):
     (first, searched), (second, again) = load(), load()
     assert (searched, again) == (True, False)
     assert torch.equal(first, second)
+
+
+def test_a_gguf_file_is_repacked_once(load, tiny, tmp_path, monkeypatch):
+    repacked, run = [], Packing.run
+
+    def noting(job, *rest):
+        repacked.append(bool(job.matrix.format.group))
+        run(job, *rest)
+
+    monkeypatch.setattr(Packing, "run", noting)
+    path = write_gguf(tiny("qwen3"), tmp_path / "m.gguf", ("Q8_0", "Q4_0", "F16"))
+    first, _ = load(path, "auto")
+    assert any(repacked)
+    repacked.clear()
+    assert torch.equal(load(path, "auto")[0], first)
+    assert not any(repacked)
+    write_gguf(tiny("qwen3", seed=1), path, ("Q8_0", "Q4_0", "F16"))
+    assert not torch.equal(load(path, "auto")[0], first)
 
 
 def test_other_settings_or_changed_weights_search_again(load, tiny, tmp_path):
