@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from tests.answer.conftest import write_sentencepiece
+from tests.checkpoint.gguf.writer import write_gguf
 from tests.support.drive import plan_for
 from tests.support.tiny import CORPUS, edit_config
 from tests.support.tiny_configs import FAMILIES
@@ -40,14 +41,17 @@ def test_every_setting_that_a_family_reads_is_that_of_transformers(tiny, family,
     assert "hidden_size" in asked
 
 
-def test_a_warm_start_imports_none_of_transformers_models(tiny):
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_a_warm_answer_imports_no_transformers(tiny, tmp_path, as_gguf):
     code = (
-        "import sys, xrun; from xrun.options import EngineOptions;"
-        "xrun.LLM(EngineOptions(model=sys.argv[1]));"
-        "print('transformers.models' in sys.modules)"
+        "import sys, xrun;"
+        "xrun.load(sys.argv[1], backend='torch').generate('Hi', max_tokens=1);"
+        "print('transformers' in sys.modules)"
     )
-    folder = tiny("llama3")
-    command = [sys.executable, "-c", code, folder]
+    model = shutil.copytree(tiny("llama3"), tmp_path / "model")
+    if as_gguf:
+        model = write_gguf(model, tmp_path / "m.gguf", changes={"tokenizer.mark": str(tmp_path)})
+    command = [sys.executable, "-c", code, model]
     assert [subprocess.check_output(command, text=True) for _ in range(2)] == ["True\n", "False\n"]
 
 
@@ -73,8 +77,8 @@ def assert_as_in_transformers(folder):
     wanted, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi é"}]
     for _ in ("cold", "warm"):
         found = Tokenizer(folder, "model")
-        assert found.transformers.backend_tokenizer.to_str() == wanted.backend_tokenizer.to_str()
-        assert found.transformers.special_tokens_map == wanted.special_tokens_map
+        assert found.backend.to_str() == wanted.backend_tokenizer.to_str()
+        assert found.special_tokens == wanted.special_tokens_map
         assert found.encode(CORPUS) == wanted.encode(CORPUS)
         ids = wanted.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert found.encode_chat(chat) == ids

@@ -124,8 +124,7 @@ def answer_to(tokenizer, call_format, text, widths=(1,), finish="stop", **how):
 
 def with_template(tokenizer, template):
     changed = copy.copy(tokenizer)
-    changed.transformers = copy.copy(tokenizer.transformers)
-    changed.transformers.chat_template = template
+    changed.chat_template = template
     return changed
 
 

@@ -15,7 +15,7 @@ class TokenizerLike(Protocol):
     """The members of `xrun.prompt.tokenizer.Tokenizer` that this package uses."""
 
     name: str
-    transformers: Any
+    backend: Any  # a tokenizers.Tokenizer
 
     def decode(self, tokens: Iterable[int]) -> str: ...
     def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]: ...

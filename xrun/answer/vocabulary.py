@@ -35,7 +35,7 @@ class Vocabulary:
     def __init__(self, tokenizer: TokenizerLike, size: int, stop_ids: frozenset[int]) -> None:
         self.tokenizer, self._size = tokenizer, size
         self.stop_ids = frozenset(token for token in stop_ids if token < size)
-        self._backend = tokenizer.transformers.backend_tokenizer
+        self._backend = tokenizer.backend
         # These caches fill on first use, as loading a large vocabulary takes a second. They hold no
         # reference to `self`, so their subprocesses end as soon as this object is dropped.
         self._loaded = SharedCache(partial(_load, tokenizer, size, self.stop_ids))
@@ -83,7 +83,7 @@ class Vocabulary:
 
 
 def _load(tokenizer: TokenizerLike, size: int, stop_ids: frozenset[int]) -> _LoadedTokenizer:
-    backend = tokenizer.transformers.backend_tokenizer
+    backend = tokenizer.backend
     added = {x.content: token for token, x in backend.get_added_tokens_decoder().items()}
     size = max(size, max(backend.get_vocab().values()) + 1)
     sandbox = root().fork()

@@ -74,7 +74,7 @@ def model_digest(llm: "LLM") -> str:
         [
             checkpoint.config,
             generation,
-            llm.tokenizer.transformers.chat_template,
+            llm.tokenizer.chat_template,
             sorted((name, tensor.shape) for name, tensor in checkpoint.tensors.items()),
             [plan.quantization, plan.group_size] if plan.quantizes_at_load else None,
             *(["mixed bits"] if plan.mixed_bits else []),

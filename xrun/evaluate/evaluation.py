@@ -50,7 +50,7 @@ def check_together(models: Sequence[LLM]) -> None:
     first = models[0]
     for other in models[1:]:
         if other.checkpoint.path != first.checkpoint.path and (
-            other.tokenizer.transformers.get_vocab() != first.tokenizer.transformers.get_vocab()
+            other.tokenizer.backend.get_vocab() != first.tokenizer.backend.get_vocab()
         ):
             raise UsageError(
                 f"{first.plan.model} and {other.plan.model} have different vocabularies, so their "

@@ -33,7 +33,7 @@ def read_text(file: IO[bytes], name: str, encoding: str = UTF_8) -> Iterator[str
 
 def encode_pieces(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[int]:
     """Tokenize consecutive pieces of a text, and yield their token ids without BOS."""
-    backend = tokenizer.transformers.backend_tokenizer
+    backend = tokenizer.backend
     for number, text in enumerate(texts):
         # Some tokenizers prepend a space to any text. To keep that out of later pieces, tokenize
         # them after a dummy word and drop that word's tokens.
@@ -44,8 +44,8 @@ def encode_pieces(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[int]:
 
 def cut_windows(tokenizer: Tokenizer, tokens: Iterable[int], length: int) -> Iterator[list[int]]:
     """Yield non-overlapping token windows. Each starts with BOS if the tokenizer adds one."""
-    bos = tokenizer.transformers.bos_token_id
-    opening = [bos] if tokenizer.encode("")[:1] == [bos] else []
+    bos = tokenizer.special_id("bos_token")
+    opening = [bos] if bos is not None and tokenizer.encode("")[:1] == [bos] else []
     remaining = iter(tokens)
     while len(window := [*opening, *islice(remaining, length - len(opening))]) > 1:
         yield window

@@ -20,6 +20,7 @@ from xrun.checkpoint.gguf.config import ALIAS_MARK, END_MARKS, token_id
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
+from xrun.prompt.converted import Converted, settled
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # llama.cpp's token types
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -69,13 +70,13 @@ RULES = {
 }
 
 
-def converted(metadata: Metadata) -> Any:
+def converted(metadata: Metadata) -> Converted:
     """A GGUF file's tokenizer as tokenizer.json text, and its special tokens and templates."""
     facts = [item for item in metadata.values.items() if item[0].startswith("tokenizer.")]
-    return cached("tokenizer", facts, lambda: _convert(metadata))
+    return Converted(*cached("tokenizer", facts, lambda: _convert(metadata)))
 
 
-def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
+def _convert(metadata: Metadata) -> Converted:
     kind = metadata.get("tokenizer.ggml.model", str, "none")
     if kind not in ("gpt2", "llama", "gemma4"):
         found = "no tokenizer" if kind == "none" else f"a {reprlib.repr(kind)} tokenizer"
@@ -128,7 +129,7 @@ def _convert(metadata: Metadata) -> tuple[str, dict[str, Any]]:
         special_tokens=[{"id": x, "ids": [ids[x]], "tokens": [named[_ROLES[x]]]} for x in added],
     )
     layout = _dropping_aliases(tokenizer.to_str()) if has_duplicates else tokenizer.to_str()
-    return layout, named | {"chat_template": _templates(metadata)}
+    return settled(Converted(layout, named, _templates(metadata)))
 
 
 def _kinds(metadata: Metadata, tokens: list[str]) -> list[int]:

@@ -20,6 +20,7 @@ from xrun.errors import (
     warn_about_prompt,
 )
 from xrun.prompt.history import rewrite
+from xrun.prompt.jinja import as_plain_json, compile_template
 from xrun.prompt.probe import CALL, EFFORTS, PROBE_TOOL, Probe
 from xrun.prompt.turns import normalize_turns
 
@@ -35,17 +36,13 @@ _RESERVED = frozenset(
 def render(
     source: str, messages: Sequence[Message], variables: Mapping[str, Any], opening: bool
 ) -> str:
-    """Run a template in transformers' sandbox. `opening` is its `add_generation_prompt`.
+    """Run a template in the sandbox. `opening` is its `add_generation_prompt`.
 
     `apply_chat_template` is not used: it removes a null `content`, which some templates need with
     tool calls, and adds a `thinking` field, which makes some render an answer as reasoning.
     """
-    from transformers.utils.chat_template_utils import _compile_jinja_template, _plain_template_data
-
     given = {"tools": None, "documents": None, **variables, "messages": list(messages)}
-    # Jinja's sandbox lets a template call methods of its inputs, so pass only plain JSON types.
-    plain = _plain_template_data(given)
-    pieces = _compile_jinja_template(source).generate(plain, add_generation_prompt=opening)
+    pieces = compile_template(source).generate(as_plain_json(given), add_generation_prompt=opening)
     deadline = thread_time() + MAX_RENDER_SECONDS
     written: list[str] = []
     while some := list(islice(pieces, 8)):

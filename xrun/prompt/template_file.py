@@ -10,7 +10,8 @@ from xrun.io.text import read_text_file
 def read_template(file: str) -> str | dict[str, str]:
     """Read a Jinja file, or a JSON file with one or more templates as in tokenizer_config.json."""
     from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    from xrun.prompt.jinja import compile_template
 
     name = f"The chat template {file}"
     text = read_text_file(Path(file), name)
@@ -21,7 +22,7 @@ def read_template(file: str) -> str | dict[str, str]:
                 f"{name} holds no Jinja, so every prompt would be the same. Check the path."
             )
         try:
-            _compile_jinja_template(source)
+            compile_template(source)
         except TemplateSyntaxError as error:
             raise UsageError(
                 f"{name} is not valid Jinja at line {error.lineno}: {error.message}\n"

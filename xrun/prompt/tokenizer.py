@@ -1,15 +1,18 @@
-"""The checkpoint's tokenizer and chat template, through transformers."""
+"""The checkpoint's tokenizer and chat template."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import tokenizers
 
 from xrun.answer.completion import Message
 from xrun.answer.tool_parsers import harmony
 from xrun.checkpoint import Checkpoint
 from xrun.errors import UsageError, XrunError, too_long
+from xrun.prompt.converted import Converted, in_transformers
 from xrun.prompt.escaping import Escaper, encoding
 from xrun.prompt.messages import for_template
 from xrun.prompt.template import ChatTemplate
@@ -41,23 +44,23 @@ class Tokenizer:
     ) -> None:
         """`chat_template` is the path of a template file that overrides the checkpoint's own."""
         self.name, self._template_file = name, chat_template
-        self.transformers: Any = load_tokenizer(source, name)
+        layout, self.special_tokens, self.chat_template = load_tokenizer(source, name)
         if chat_template:
-            self.transformers.chat_template = read_template(chat_template)
-        self._backend = self.transformers.backend_tokenizer
-        self._backend.no_truncation()  # Some tokenizer files enable silent truncation of prompts.
-        self._backend.no_padding()
-        self._escaper = Escaper(self._backend, image_token_id)
-        added = self._backend.get_added_tokens_decoder()
+            self.chat_template = read_template(chat_template)
+        self.backend = tokenizers.Tokenizer.from_str(layout)
+        self.backend.no_truncation()  # Some tokenizer files enable silent truncation of prompts.
+        self.backend.no_padding()
+        self._escaper = Escaper(self.backend, image_token_id)
+        added = self.backend.get_added_tokens_decoder()
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
         self._strips_spaces = any(token.lstrip for token in added.values())
 
     def encode(self, text: str, context: int | None = None, framed: bool = True) -> list[int]:
         """Tokenize a raw prompt, parsing its control tokens. `framed` adds BOS if it is absent."""
-        self._check(text, context, partial(encoding, self._backend))
-        encoded = encoding(self._backend, text, framed)
+        self._check(text, context, partial(encoding, self.backend))
+        encoded = encoding(self.backend, text, framed)
         tokens: list[int] = encoded.ids
-        twice = tokens[:2] == [self.transformers.bos_token_id] * 2
+        twice = tokens[:2] == [self.special_id("bos_token")] * 2
         return tokens[1:] if twice and encoded.special_tokens_mask[0] else tokens
 
     def encode_chat(
@@ -96,7 +99,7 @@ class Tokenizer:
             raise too_long(least - 1, context, is_prefix=True)
         contents = (each["content"] for each in messages if each["role"] != "assistant")
         texts = (content.strip() for content in contents if isinstance(content, str))
-        self._check("".join(texts), context, partial(encoding, self._backend))
+        self._check("".join(texts), context, partial(encoding, self.backend))
 
     def _check(self, text: str, context: int | None, encode: Callable[[str], Sized]) -> None:
         """Reject invalid Unicode, and text whose prefix alone exceeds `context` tokens.
@@ -139,36 +142,44 @@ class Tokenizer:
 
     @property
     def _chat(self) -> ChatTemplate:
-        loaded = self.transformers
-        tokens = loaded.special_tokens_map
-        return ChatTemplate(loaded.chat_template, tokens, self.name, self._template_file)
+        return ChatTemplate(self.chat_template, self.special_tokens, self.name, self._template_file)
+
+    @cached_property
+    def transformers(self) -> Any:
+        """The same tokenizer as transformers' class, whose import is slow."""
+        layout = self.backend.to_str()
+        return in_transformers(Converted(layout, self.special_tokens, self.chat_template))
+
+    def special_id(self, role: str) -> int | None:
+        """The id of the token that has a role such as bos_token, if there is one."""
+        return self.token_id(self.special_tokens[role]) if role in self.special_tokens else None
 
     def template_reads(self, variable: str) -> bool:
         return self._chat.reads(variable)
 
     def token_id(self, spelling: str) -> int | None:
-        token: int | None = self._backend.token_to_id(spelling)
+        token: int | None = self.backend.token_to_id(spelling)
         return token
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Decode, skipping control tokens and ids in the padding beyond the vocabulary."""
-        text: str = self._backend.decode(list(tokens), skip_special_tokens=True)
+        text: str = self.backend.decode(list(tokens), skip_special_tokens=True)
         return text
 
     def spell(self, tokens: Iterable[int]) -> str:
         """Decode tokens to text, keeping the special tokens."""
-        text: str = self._backend.decode(list(tokens), skip_special_tokens=False)
+        text: str = self.backend.decode(list(tokens), skip_special_tokens=False)
         return text
 
     def piece(self, token: int) -> str | None:
         """A token's string in the vocabulary, or None for a special token or an unused id."""
-        return None if token in self._special_ids else self._backend.id_to_token(token)
+        return None if token in self._special_ids else self.backend.id_to_token(token)
 
     def stop_ids(
         self, config: Mapping[str, Any], generation_config: Mapping[str, Any]
     ) -> frozenset[int]:
         """All EOS token ids, merged from the tokenizer, template and configs, which disagree."""
-        found = [self.transformers.eos_token_id, self._turn_end()]
+        found = [self.special_id("eos_token"), self._turn_end()]
         found += map(self.token_id, _CALL_ENDS)
         for source in (config, config.get("text_config") or {}, generation_config):
             value = source.get("eos_token_id")

@@ -1,7 +1,7 @@
 """Loads a checkpoint's tokenizer. transformers converts it once, and the result is cached on disk.
 
 AutoTokenizer imports transformers' models and rebuilds the vocabulary, which takes seconds. The
-cached result loads through TokenizersBackend, which does neither.
+cached result loads without transformers.
 """
 
 import errno
@@ -21,7 +21,7 @@ from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.safetensors_file import refuse_lfs_pointer
 from xrun.errors import ModelError, first_line
 from xrun.io.cache import cached
-from xrun.io.files import nameless_file
+from xrun.prompt.converted import Converted, settled
 
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
@@ -29,11 +29,11 @@ _TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": Tr
 _TIKTOKEN_LINES = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")
 
 
-def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
+def load_tokenizer(source: Path | Checkpoint, name: str) -> Converted:
     if isinstance(source, GgufCheckpoint):
         from xrun.prompt.gguf_tokenizer import converted
 
-        return _restore(*converted(Metadata(name, source.metadata)))
+        return converted(Metadata(name, source.metadata))
     folder = source if isinstance(source, Path) else source.folder
     compat = folder / layout.COMPAT_FOLDER
     files = (each / file for each in (compat, folder) for file in layout.VOCABULARIES)
@@ -45,10 +45,10 @@ def load_tokenizer(source: Path | Checkpoint, name: str) -> Any:
             "from the model that it was made from."
         )
     with _reading(name, f"{vocabulary.name} and its settings"):
-        tokenizer = _restore(*_converted(vocabulary, name))
+        tokenizer = Converted(*_converted(vocabulary, name))
     if compat.is_dir():  # The template may be in another folder than the vocabulary.
         template = _template_in(compat, name) or tokenizer.chat_template
-        tokenizer.chat_template = template or _template_in(folder, name)
+        return tokenizer._replace(chat_template=template or _template_in(folder, name))
     return tokenizer
 
 
@@ -80,17 +80,6 @@ def _template_in(folder: Path, name: str, *files: str) -> Any:
     return None
 
 
-def _restore(serialized: str, settings: dict[str, Any]) -> Any:
-    import transformers
-
-    descriptor = nameless_file()
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(serialized.encode())
-        file.seek(0)
-        # A path is passed because transformers would make a deep copy of a tokenizer object.
-        return transformers.TokenizersBackend(tokenizer_file=f"/dev/fd/{descriptor}", **settings)
-
-
 def _converted(vocabulary: Path, name: str) -> Any:
     # The folder is part of the cache key, since transformers special-cases some models by path.
     folder = vocabulary.parent
@@ -101,7 +90,7 @@ def _converted(vocabulary: Path, name: str) -> Any:
     return cached("tokenizer", key, lambda: _convert(vocabulary, name))
 
 
-def _convert(vocabulary: Path, name: str) -> tuple[str, dict[str, Any]]:
+def _convert(vocabulary: Path, name: str) -> Converted:
     folder = vocabulary.parent
     merges = [folder / "merges.txt"] if vocabulary.name == "vocab.json" else []
     for path in (vocabulary, *merges, *folder.glob("*.jinja")):
@@ -115,11 +104,8 @@ def _convert(vocabulary: Path, name: str) -> tuple[str, dict[str, Any]]:
         raise ModelError(
             f"{name} has a kind of tokenizer that xrun cannot use. Add a tokenizer.json."
         )
-    extra = found.special_tokens_map
-    usual = {key: extra.pop(key) for key in type(found).SPECIAL_TOKENS_ATTRIBUTES if key in extra}
     template = _templates(folder, found.chat_template, name)
-    settings = {"chat_template": template, **usual, "extra_special_tokens": extra}
-    return found.backend_tokenizer.to_str(), settings
+    return settled(Converted(found.backend_tokenizer.to_str(), found.special_tokens_map, template))
 
 
 def _checked_content(path: Path) -> bytes:

@@ -147,7 +147,7 @@ def cut_samples(
         )
     tokens = tokenizer.encode(text)
     # A model that expects BOS behaves quite differently without it, so every window gets one.
-    opening = [token for token in tokens[:1] if token == tokenizer.transformers.bos_token_id]
+    opening = [token for token in tokens[:1] if token == tokenizer.special_id("bos_token")]
     width = length - len(opening)
     starts = range(len(opening), len(tokens) - width + 1, width)
     count = recipe.samples or max(1, min(SAMPLES, len(starts)))

@@ -121,7 +121,7 @@ def load_and_stamp(llm: "LLM") -> dict[str, object]:
     # Loading a hub model may have downloaded files, so compute the digest again.
     if not all(is_local(each.name) for each in checkpoints):
         stamp = files_stamp(watched)
-    if template and read_template(template) != llm.tokenizer.transformers.chat_template:
+    if template and read_template(template) != llm.tokenizer.chat_template:
         # The chat template changed after it was read. An empty digest makes the next client reload.
         stamp = ""
     return {"watched": watched, "files": stamp}

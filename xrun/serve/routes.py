@@ -150,9 +150,9 @@ async def detokenize(service: "Service", http: Request) -> Response:
 
 
 async def tokenizer_info(service: "Service", http: Request) -> Response:
-    tokenizer = service.llm.tokenizer.transformers
-    names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
-    return json_response({name: getattr(tokenizer, name) for name in names})
+    tokenizer, roles = service.llm.tokenizer, ("bos_token", "eos_token", "pad_token", "unk_token")
+    tokens = {role: tokenizer.special_tokens.get(role) for role in roles}
+    return json_response(tokens | {"chat_template": tokenizer.chat_template})
 
 
 async def health(service: "Service", http: Request) -> Response:

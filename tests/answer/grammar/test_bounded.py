@@ -145,7 +145,7 @@ def test_look_aheads_hold_a_password(byte_level):
     # The lexer's work for a mask grows with the number and the length of the tokens.
     chance, tokenizer = random.Random(0), deepcopy(byte_level.transformers)
     tokenizer.add_tokens(["".join(chance.choices("aQ7_é中", k=40)) for _ in range(300)])
-    source = SimpleNamespace(name="long tokens", transformers=tokenizer)
+    source = SimpleNamespace(name="long tokens", backend=tokenizer.backend_tokenizer)
     vocabulary = Vocabulary(source, len(tokenizer), byte_level.stop_ids({}, {}))
     schema = {"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$"}
     words = {"the sky is B1ue": True, "the sky is blue 1": False, "aB1": False, "aB1" * 22: False}
