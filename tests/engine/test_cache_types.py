@@ -62,10 +62,12 @@ def test_the_current_chunk_is_read_back_from_the_cache(tiny, cache):
 @pytest.mark.parametrize("family", full_but(["llama", "gpt_oss"], FAMILIES))
 def test_integer_caches_stay_near_transformers(tiny, family, backend):
     """Four more bits round sixteen times as finely, and FP8 has three bits after its point."""
-    tokens = prompt(80)
-    expected = reference_logits(tiny(family), tokens)
+    # This prompt meets a near tie between two of Granite's experts, so it takes them all.
+    sizes = {"num_experts_per_tok": 6} if family == "granitemoe" else {}
+    folder, tokens = tiny(family, **sizes), prompt(80)
+    expected = reference_logits(folder, tokens)
     fp8, int8, int4 = (
-        (logits(start(tiny(family), kv_cache_dtype=cache, backend=backend), tokens) - expected)
+        (logits(start(folder, kv_cache_dtype=cache, backend=backend), tokens) - expected)
         .norm(dim=1)
         .median()
         for cache in ("fp8", "int8", "int4")
