@@ -288,10 +288,10 @@ class Loader:
             return torch.stack([order for order in orders if order is not None])
 
         bias = self.computed((rows,), torch.float32, read_biases, arena) if biases else None
-        if not copies[0].rearranged:
-            return Matrix(weight, height * PANEL, bias, None)
-        order = self.computed((len(copies), width), torch.int32, read_orders, arena)
-        return Matrix(weight, height * PANEL, bias, order)
+        order = None
+        if copies[0].rearranged:
+            order = self.computed((len(copies), width), torch.int32, read_orders, arena)
+        return Matrix(weight, height * PANEL, bias, order, is_head=group[0].part.role == "head")
 
     def _read_padded(self, name: str, ranges: Sequence[range]) -> Tensor:
         vector = torch.cat([self.tensors.read(name)[x.start : x.stop] for x in ranges]).float()

@@ -19,16 +19,16 @@ _MOST_ROUNDING = 64
 # The rows whose sums fit a sub-group's 256 registers, by the width of the matrix units: a register
 # is as wide. Integers need a second set of sums, to scale.
 _INTEGER_ROWS, _HALF_ROWS = {8: 16, 16: 32}, {8: 16, 16: 80}
-_TIGHT_ROWS = 64
+_TIGHT_ROWS = 64  # the rows that fit when costly formats are expanded to float16
 _COSTLY = (*TABLES, "e4m3", "e5m2")  # the formats that take the most instructions to expand
 # This many sub-groups share a panel's expansion, if the runs of rows are enough to leave few idle.
 _SHARERS, _SHARED_RUNS = 4, 12
-SHORT_ROWS = 32  # Up to this many rows get a kernel that holds no more.
+SHORT_ROWS = 32  # A matmul of up to this many rows gets a smaller kernel.
 _LEAST_SPLIT_BLOCKS = 8
 
 
 def _scaled_alike(weight: PackedWeight) -> int:
-    """The longest even runs of columns within which no weight's scale changes."""
+    """The most columns of a weight that always share a scale, and that divide its width."""
     return math.gcd(weight.format.subblock or weight.format.group, weight.width)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -69,8 +68,7 @@ class Linear:
     """One or more linear modules with the same input, fused into as few matmuls as possible."""
 
     def __init__(self, loader: Loader, *parts: LinearSpec) -> None:
-        is_head = parts[0].role == "head"
-        self.matrices = [replace(each, is_head=is_head) for each in loader.stack(*parts)]
+        self.matrices = loader.stack(*parts)
         self.sizes = [part.height for part in parts]
 
     def __call__(self, step: Step, x: Operand, buffer: str) -> Tensor:

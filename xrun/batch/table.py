@@ -69,8 +69,8 @@ def write_table(
         columns += [name for name in row.columns if name not in seen]
         seen.update(row.columns)
     results.seek(0)
-    answers = (_answer(json.loads(line), True) for line in results if fields and line.strip())
-    has_other = any(_other_keys(answer, fields) for answer in answers)
+    answers = (_answer(json.loads(line), True) for line in results if line.strip())
+    has_other = bool(fields) and any(_other_keys(answer, fields) for answer in answers)
     added: list[str] = []
     for name in [*(fields or ["answer"]), *(["other"] if has_other else []), "error"]:
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))

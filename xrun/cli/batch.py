@@ -196,14 +196,16 @@ def _with_original_formats(
             if llm.plan.quantizes_at_load and ("model", model_digest(llm)) in earlier.facts:
                 terminal.note(f"{earlier.name} began with --group-size 128, and goes on with it.")
                 return llm.options
+        if options.head_dtype != "auto":
+            return options
         llm = LLM(options, terminal.progress)
-        is_same = ("model", model_digest(llm)) in earlier.facts
-        if options.head_dtype == "auto" and llm.plan.quantization != "none" and not is_same:
-            for head in ("stored", "int8"):
-                llm = LLM(replace(options, head_dtype=head), terminal.progress)
-                if ("model", model_digest(llm)) in earlier.facts:
-                    terminal.note(f"{earlier.name} began with --head-dtype {head}, and keeps it.")
-                    return llm.options
+        if llm.plan.quantization == "none" or ("model", model_digest(llm)) in earlier.facts:
+            return options
+        for head in ("stored", "int8"):
+            llm = LLM(replace(options, head_dtype=head), terminal.progress)
+            if ("model", model_digest(llm)) in earlier.facts:
+                terminal.note(f"{earlier.name} began with --head-dtype {head}, and keeps it.")
+                return llm.options
     return options
 
 
