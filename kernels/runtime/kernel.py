@@ -29,8 +29,12 @@ class Kernel:
     constants: tuple[tuple[str, Constant], ...]
 
     @property
+    def is_for_cpu(self) -> bool:
+        return self.simd not in _SUBGROUPS
+
+    @property
     def group_size(self) -> int:
-        return self.subgroups * LANES if self.simd in _SUBGROUPS else 1
+        return 1 if self.is_for_cpu else self.subgroups * LANES
 
     @property
     def registers(self) -> int:

@@ -7,6 +7,8 @@
 #include <optional>
 #include <sycl/backend/opencl.hpp>
 #include <sycl/sycl.hpp>
+
+#include "cpu_threads.hpp"
 namespace ex = sycl::ext::oneapi::experimental;
 
 namespace {
@@ -41,13 +43,20 @@ bool was_reset(const sycl::queue& queue) {
   return status && status(sycl::get_native<level_zero>(queue.get_device())) == kDeviceLost;
 }
 
+CpuThreads& cpu_threads(const sycl::queue& queue) {
+  static auto* const threads = new CpuThreads(queue.get_device().get_info<sycl::info::device::max_compute_units>());
+  return *threads;
+}
+
 struct Launch {
   sycl::kernel kernel;
+  CpuKernel on_cpu;  // if not null, xrun's own threads run this in place of `kernel`
   sycl::nd_range<1> range;
   std::string kinds;  // 'p' for a pointer, and 'v' for a 32-bit value
   std::vector<uint64_t> values;
 
   void submit(sycl::queue& queue) const {
+    if (on_cpu) return cpu_threads(queue).run(on_cpu, values.data(), range.get_global_range()[0]);
     ex::submit(queue, [&](sycl::handler& handler) {
       for (size_t index = 0; index < kinds.size(); ++index) {
         if (kinds[index] == 'p') handler.set_arg(index, reinterpret_cast<void*>(values[index]));
@@ -56,48 +65,13 @@ struct Launch {
       handler.parallel_for(range, kernel);
     });
   }
-
-  // A copy of the OpenCL kernel with this launch's arguments already set.
-  cl_kernel bind() const {
-    cl_int status;
-    const cl_kernel bound = OPENCL(clCloneKernel)(sycl::get_native<sycl::backend::opencl>(kernel), &status);
-    check(status);
-    static const auto set_pointer = OPENCL(clSetKernelArgSVMPointer);
-    static const auto set_value = OPENCL(clSetKernelArg);
-    for (size_t index = 0; index < kinds.size(); ++index)
-      check(kinds[index] == 'p' ? set_pointer(bound, index, reinterpret_cast<void*>(values[index]))
-                                : set_value(bound, index, sizeof(uint32_t), &values[index]));
-    return bound;
-  }
 };
 
 // Recorded launches, which replay as a graph once one is built, and until then as a loop.
 struct Segment {
-  bool direct;  // whether the loop bypasses SYCL and calls the CPU's OpenCL driver
   std::vector<Launch> launches;
   std::optional<ex::command_graph<ex::graph_state::executable>> graph;
   int replays = 0;  // since the graph was built
-  std::vector<cl_kernel> bound;
-
-  ~Segment() {
-    for (const cl_kernel kernel : bound) OPENCL(clReleaseKernel)(kernel);
-  }
-
-  // On a CPU a launch costs as much as a small kernel, so this loop sets the arguments only once.
-  void replay_on_cpu(sycl::queue& queue) {
-    static const auto enqueue = OPENCL(clEnqueueNDRangeKernel);
-    static const auto finish = OPENCL(clFinish);
-    static const auto release = OPENCL(clReleaseCommandQueue);
-    while (bound.size() < launches.size()) bound.push_back(launches[bound.size()].bind());
-    queue.wait();
-    const cl_command_queue native = sycl::get_native<sycl::backend::opencl>(queue);
-    for (size_t index = 0; index < bound.size(); ++index) {
-      const size_t all = launches[index].range.get_global_range()[0], each = launches[index].range.get_local_range()[0];
-      check(enqueue(native, bound[index], 1, nullptr, &all, &each, 0, nullptr, nullptr));
-    }
-    check(finish(native));  // SYCL does not know of this work, so it could not wait for it.
-    release(native);
-  }
 
   void build_graph(sycl::queue& queue) {
     // Recording uses a queue of its own, so that torch's is never left in the recording state.
@@ -113,7 +87,6 @@ struct Segment {
 
   void replay(sycl::queue& queue) {
     if (!graph) {
-      if (direct) return replay_on_cpu(queue);
       for (const Launch& launch : launches) launch.submit(queue);
       return;
     }
@@ -222,11 +195,19 @@ const char* xrun_load_native(sycl::queue* queue, const unsigned char* bytes, siz
   });
 }
 
-// Submits a launch now, or adds it to `segment` if there is one.
-const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kernel, size_t groups,
+// Runs a CPU's kernel through SYCL, upon which it only reports the address of its code.
+const char* xrun_find_code(sycl::queue* queue, sycl::kernel* kernel, CpuKernel* code) {
+  return guarded([&] {
+    Launch{*kernel, nullptr, {1, 1}, "p", {reinterpret_cast<uint64_t>(code)}}.submit(*queue);
+    queue->wait_and_throw();
+  });
+}
+
+// Submits a launch now, or adds it to `segment` if there is one. With `on_cpu`, a launch returns when it is done.
+const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kernel, CpuKernel on_cpu, size_t groups,
                         size_t group_size, const char* kinds, const uint64_t* values, bool check_pointers) {
   return guarded(queue, [&] {
-    Launch launch{*kernel, {groups * group_size, group_size}, kinds, {values, values + std::strlen(kinds)}};
+    Launch launch{*kernel, on_cpu, {groups * group_size, group_size}, kinds, {values, values + std::strlen(kinds)}};
     for (size_t index = 0; check_pointers && kinds[index]; ++index)
       if (kinds[index] == 'p' && values[index] &&
           sycl::get_pointer_type(reinterpret_cast<void*>(values[index]), queue->get_context()) == sycl::usm::alloc::unknown)
@@ -236,7 +217,7 @@ const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kern
   });
 }
 
-const char* xrun_new_segment(bool direct, Segment** segment) { return guarded([&] { *segment = new Segment{direct}; }); }
+const char* xrun_new_segment(Segment** segment) { return guarded([&] { *segment = new Segment; }); }
 
 // On a device without graphs, the segment stays a loop of launches.
 const char* xrun_build_graph(sycl::queue* queue, Segment* segment) {

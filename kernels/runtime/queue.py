@@ -38,6 +38,7 @@ class Queue:
         self.stalled = False  # Set after a stall or GPU reset, when waiting might hang forever.
         self.abandoned: list[object] = []  # holds the tensors that stalled kernels may yet write
         self._loaded: dict[Kernel, Handle] = {}
+        self._cpu_code: dict[Kernel, Handle] = {}  # the addresses that xrun's own threads call
         self._trusted: set[str] = set()
 
     def load(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
@@ -73,11 +74,12 @@ class Queue:
         arguments = kernel.kinds, (c_uint64 * len(words))(*words)
         size = launch.groups, kernel.group_size
         checks = self.checks_pointers and segment is not None
-        self._call("launch", segment, self._loaded[kernel], *size, *arguments, checks)
+        code = self._loaded[kernel], self._cpu_code.get(kernel)
+        self._call("launch", segment, *code, *size, *arguments, checks)
 
-    def new_segment(self, direct: bool) -> Handle:
-        """Start a recorded list of launches. `direct` replays it with CPU OpenCL, not SYCL."""
-        return self.launcher.make("new_segment", direct)
+    def new_segment(self) -> Handle:
+        """Start a recorded list of launches."""
+        return self.launcher.make("new_segment")
 
     def build_graph(self, segment: Handle) -> None:
         """Turn a recorded list of launches into a graph for replay, which takes device memory."""
@@ -120,7 +122,10 @@ class Queue:
 
     def _load_image(self, function: str, kernel: Kernel, image: bytes) -> None:
         arguments = self.address(), image, len(image), kernel.symbol.encode()
-        self._loaded[kernel] = self.launcher.make(function, *arguments)
+        handle = self.launcher.make(function, *arguments)
+        if kernel.is_for_cpu:
+            self._cpu_code[kernel] = self.launcher.make("find_code", self.address(), handle)
+        self._loaded[kernel] = handle
 
 
 def _maps_virtual_memory() -> bool:

@@ -238,7 +238,7 @@ class Recording:
             if isinstance(run, HostCall):
                 self._steps.append(partial(_call_between, queue, run))
                 continue
-            segment = queue.new_segment(direct=not config.is_for_gpu)
+            segment = queue.new_segment()
             segments.append(segment)
             for launch in run.launches:
                 queue.submit(launch, segment)

@@ -20,6 +20,7 @@ FIRST_TORCH = "2.13.0"  # the first torch whose XPU build has a SYCL runtime of 
 XPU_INDEX = "https://download.pytorch.org/whl/xpu"
 SELECTOR, CPU_ONLY = "ONEAPI_DEVICE_SELECTOR", "opencl:cpu"
 _LAUNCHER = Path(__file__).with_name("launcher.cpp")
+_THREADS = _LAUNCHER.with_name("cpu_threads.hpp")
 
 
 def unusable(cause: str, fix: str) -> ModelError:
@@ -52,7 +53,7 @@ class Runtime:
 
     def launcher(self) -> bytes:
         """The bytes of launcher.cpp's shared library, which is compiled on first use and cached."""
-        key = fingerprint(_LAUNCHER.read_bytes(), self)
+        key = fingerprint(_LAUNCHER.read_bytes(), _THREADS.read_bytes(), self)
         path = cache_folder() / KERNELS / f"launcher-{key}"
         library = read(path)
         if library is None:
@@ -66,6 +67,7 @@ class Runtime:
             output = Path(folder) / "launcher.so"
             command = [*find_compiler(), "-std=c++17", "-w", "-shared", "-fPIC", str(_LAUNCHER)]
             command += [f"-I{self.prefix / 'include'}", f"-L{libraries}", "-lsycl", "-ldl"]
+            command += ["-O1", "-pthread"]
             command += ["-Xlinker", f"-rpath={libraries}", "-o", str(output)]
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:

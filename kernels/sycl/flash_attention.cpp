@@ -112,7 +112,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, const
   LOCAL(uint32_t, weights, kChunkTiles * kVectors * kColumnWords);
   LOCAL(uint32_t, shared, kChunkTiles * 4 * kLanes);
   LOCAL(uint32_t, bounds, kVectors * 4 * kLanes);  // each query's oldest and newest positions, and its row
-  const QueryBlock block(spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
+  const QueryBlock block(group_id(), spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
   if (!block.is_needed) return;
   const int own = broadcast(subgroup_id(), 0);  // The broadcast tells the compiler that all lanes agree.
   const int member = own % kChunkTiles, team_first = kTeams > 1 ? own / kChunkTiles * kTeamVectors : 0;

@@ -22,6 +22,7 @@ using Ints = int32_t;
 using Words = uint32_t;
 
 INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
+INLINE int group_id() { return item().get_group(0); }
 INLINE int subgroup_count() { return item().get_local_range(0) / kLanes; }
 INLINE int subgroup_id() {
   const int index = item().get_sub_group().get_group_linear_id();

@@ -6,9 +6,39 @@
 #include <sycl/nd_item.hpp>
 namespace ex = sycl::ext::oneapi::experimental;
 
-#define KERNEL extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>)) void KERNEL_NAME
+// xrun's own threads call `run_groups` (runtime/cpu_threads.hpp). The SYCL kernel only reports its address.
+#define KERNEL(...)                                                                                       \
+  INLINE void run_group(int own_group, __VA_ARGS__);                                                      \
+  static void run_groups(const uint64_t* words, int first, int last) {                                    \
+    Call<decltype(run_group)>::each<run_group>(words, first, last);                                       \
+  }                                                                                                       \
+  extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ex::nd_range_kernel<1>)) void KERNEL_NAME(uint64_t* to) { \
+    *to = uint64_t(&run_groups);                                                                          \
+  }                                                                                                       \
+  INLINE void run_group(int own_group, __VA_ARGS__)
+#define group_id() own_group
 #define UNROLL_ON_GPU _Pragma("nounroll")
 #define LOCAL(type, name, count) alignas(64) type name[count]
+
+// Calls a kernel for each work-group, with its arguments taken from 64-bit words.
+template <class Signature>
+struct Call;
+template <class... Arguments>
+struct Call<void(int, Arguments...)> {
+  template <class T>
+  INLINE static T argument(uint64_t word) {
+    if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(word);
+    else return __builtin_bit_cast(T, uint32_t(word));
+  }
+  template <auto& kKernel, size_t... kIndex>
+  INLINE static void each(const uint64_t* words, int first, int last, std::index_sequence<kIndex...>) {
+    _Pragma("nounroll") for (int group = first; group < last; ++group) kKernel(group, argument<Arguments>(words[kIndex])...);
+  }
+  template <auto& kKernel>
+  INLINE static void each(const uint64_t* words, int first, int last) {
+    each<kKernel>(words, first, last, std::index_sequence_for<Arguments...>());
+  }
+};
 
 template <class T>
 using Lanes = T __attribute__((ext_vector_type(kLanes)));
@@ -16,7 +46,6 @@ using Floats = Lanes<float>;
 using Ints = Lanes<int32_t>;
 using Words = Lanes<uint32_t>;
 
-INLINE auto item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 constexpr int subgroup_id() { return 0; }
 constexpr int subgroup_count() { return 1; }
 constexpr int first_lane() { return 0; }

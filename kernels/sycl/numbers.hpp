@@ -23,7 +23,6 @@ constexpr bool kSame = __is_same(A, B);
 template <class T>
 using Raw = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
 
-INLINE int group_id() { return item().get_group(0); }
 INLINE bool leader() { return first_lane() == 0; }
 INLINE Ints lane_ids() { return each_lane<int32_t>([](int lane) { return lane; }); }
 INLINE Words bits_of(Floats value) { return __builtin_bit_cast(Words, value); }

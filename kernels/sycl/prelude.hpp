@@ -3,7 +3,7 @@
 // and its one sub-group is a vector (lanes_vector.hpp). Both headers define:
 //
 //   Floats, Ints, Words       a value in each lane, with the usual operators and `mask ? a : b`
-//   subgroup_id()             the sub-group's index in its work-group
+//   group_id(), subgroup_id() the work-group's index, and the sub-group's in it; the first only within KERNEL
 //   barrier(), LOCAL          the work-group's barrier, and its shared local memory
 //   sum, largest              reduce over a sub-group; group_sum and group_largest over the work-group
 //   each_lane, for_lanes      make or use the lanes one at a time; lane_of reads another value's lane

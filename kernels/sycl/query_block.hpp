@@ -11,9 +11,9 @@ struct QueryBlock {
   int begin, end;    // the positions to attend to; `begin` starts a tile
   bool is_needed;    // whether merge.cpp reads this split
 
-  INLINE QueryBlock(const Span* spans, int heads, int kv_heads, int widest, int row_base, int splits, int first_position, int behind, int ahead)
+  INLINE QueryBlock(int group, const Span* spans, int heads, int kv_heads, int widest, int row_base, int splits, int first_position, int behind, int ahead)
       : heads(heads), sharing(heads / kv_heads), splits(splits) {
-    int rest = group_id();
+    int rest = group;
     const auto next = [&](int count) { const int index = rest % count; rest /= count; return index; };
     first = next(divide_up(widest * sharing, kQueries)) * kQueries, split = next(splits), kv_head = next(kv_heads);
     reach = {spans[rest], behind, ahead};

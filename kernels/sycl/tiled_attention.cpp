@@ -37,7 +37,7 @@ KERNEL(const float* all_queries, const Span* spans, const int* page_table, uint8
   LOCAL(Floats, masses, kQueries);
   float peaks[kQueries], fades[kQueries];
   int oldest[kQueries], newest[kQueries];
-  const QueryBlock block(spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
+  const QueryBlock block(group_id(), spans, heads, kv_heads, widest, row_base, splits, first_position, behind, ahead);
   if (!block.is_needed) return;
   const Pages pages{pool, page_table + int64_t(block.reach.span.slot) * table_stride, kv_heads, block.kv_head, page_tiles};
   const int count = round_up(block.count, kTall);

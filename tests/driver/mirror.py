@@ -94,9 +94,9 @@ class MirroredQueue(CardQueue):
             on_cpu = launch._replace(kernel=emulated(launch.kernel))
             self._cpu.submit(on_cpu, self._on_cpu.get(segment))
 
-    def new_segment(self, direct):
-        segment = super().new_segment(direct)
-        self._on_cpu[segment] = self._cpu.new_segment(direct)
+    def new_segment(self):
+        segment = super().new_segment()
+        self._on_cpu[segment] = self._cpu.new_segment()
         return segment
 
     def replay(self, segment):
