@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from benchmarks.bandwidth import build_reader
 from benchmarks.common import (
     add_comparison_options,
     exit_code_of,
@@ -21,6 +20,7 @@ from benchmarks.common import (
     save_json,
 )
 from benchmarks.comparison import Comparison
+from benchmarks.limits import Limits
 from benchmarks.perplexity import WINDOW, cut_windows
 from benchmarks.results import Result, results_table
 from benchmarks.rows import LARGE_MODEL, ROWS, Row
@@ -83,11 +83,13 @@ def compare(options: argparse.Namespace, scratch: Path) -> None:
     threads = hold_to_cpus(options.threads)
     output = output_file(options, "compare")
     models = {row.model for row in rows}
+    limits = Limits(scratch, threads)
+    limits.build()
     comparison = Comparison(
         repeats=options.repeats,
         threads=threads,
         cache=options.cache,
-        reader=build_reader(scratch),
+        limits=limits,
         windows=read_windows(options.text, options.windows, models) if options.text else {},
         llama_cpp=not options.no_llama,
         baseline=options.baseline,

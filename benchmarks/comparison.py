@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.bandwidth import read_gb_per_s
 from benchmarks.common import log
+from benchmarks.limits import Limits
 from benchmarks.results import Result, Side
 from benchmarks.rows import EXPERTS_MODEL, SMALL_MODEL, WARM_UP_STEPS, Row
 from benchmarks.turns import take_turns
 from benchmarks.worker import Worker
+from xrun.models.families import open_model
 
 SETTLE_S = 0.3  # Thread pools spin for a while after their last job.
 
@@ -27,7 +28,7 @@ class Comparison:
     repeats: int
     threads: int
     cache: Path
-    reader: Path  # the program that measures read bandwidth
+    limits: Limits
     windows: dict[str, list[list[int]]]  # perplexity's token ids, by model; empty for none
     llama_cpp: bool = True
     baseline: Path | None = None  # another checkout of xrun
@@ -66,6 +67,9 @@ class Comparison:
 
             sides = {name: partial(turn, name) for name in workers}
             take_turns(sides, self.repeats, after_turn=log_medians)
+            if row.phase == "prefill":
+                peak = 1e9 * self.limits.g_products_per_s(row.weights.operands)
+                result.peak_tokens_per_s = peak / products_per_token(row.model)
             for name, worker in workers.items():
                 if self.windows and name != "openvino":
                     result.sides[name].perplexity = self._perplexity(name, worker, row)
@@ -89,7 +93,7 @@ class Comparison:
 
     def _read_bandwidth(self) -> float:
         time.sleep(SETTLE_S)
-        return read_gb_per_s(self.reader, self.threads)
+        return self.limits.read_gb_per_s()
 
     def _perplexity(self, name: str, worker: Worker, row: Row) -> float:
         key = name, row.model, row.weights.gguf_type if name == "llama_cpp" else row.weights
@@ -97,6 +101,16 @@ class Comparison:
             log(f"{row.name}: perplexity of {name}")
             self._perplexities[key] = worker.call("perplexity", self.windows[row.model])
         return self._perplexities[key]
+
+
+def products_per_token(model: str) -> int:
+    """The multiply-adds of a prompt token with the layers' weights. Attention is not counted."""
+    config = open_model(model).config
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head = config.get("head_dim") or hidden // heads
+    attention = 2 * head * (heads + config["num_key_value_heads"])
+    mlp = 3 * config["intermediate_size"] * config.get("num_experts_per_tok", 1)
+    return config["num_hidden_layers"] * hidden * (attention + mlp)
 
 
 def _warm_up(worker: Worker) -> Side:

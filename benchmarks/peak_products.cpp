@@ -24,7 +24,10 @@ constexpr int kSums = 12;  // enough independent sums to hide an instruction's l
                    "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                             \
   }
 
-LOOP(bytes_avx2, "vpmaddubsw %%ymm14, %%ymm15, %%ymm13\nvpaddw %%ymm13, %%ymm\\i, %%ymm\\i")
+// AVX2 needs a second instruction to add. Zen 3 spreads the two best over its pipes in pairs, as in a matmul.
+LOOP(bytes_avx2, ".if \\i %% 2\nvbroadcastss (%%rsp), %%ymm14\n"
+                 "vpmaddubsw %%ymm14, %%ymm12, %%ymm15\nvpmaddubsw %%ymm14, %%ymm13, %%ymm14\n"
+                 "vpaddw %%ymm15, %%ymm\\i, %%ymm\\i\n.else\nvpaddw %%ymm14, %%ymm\\i, %%ymm\\i\n.endif")
 LOOP(bytes_avx_vnni, "%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\i")
 LOOP(bytes_avx512, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\i")
 LOOP(floats_avx2, "vfmadd231ps %%ymm14, %%ymm15, %%ymm\\i")
@@ -34,7 +37,7 @@ LOOP(pairs_avx512, "vdpbf16ps %%zmm14, %%zmm15, %%zmm\\i")
 struct Loop {
   std::string type;
   bool is_supported;
-  int products;  // of one instruction
+  int products;  // for each sum in a turn
   void (*run)();
 };
 

@@ -49,6 +49,7 @@ class Result:
     row: Row
     sides: dict[str, Side]  # "xrun", and those of RIVALS that took part
     read_gb_per_s: list[float] = field(default_factory=list)  # every reading, in order
+    peak_tokens_per_s: float | None = None  # for prefill: the rate at the arithmetic's peak
 
     def weight_gb_per_s(self, side: Side) -> list[float]:
         """GB/s of weights in each turn. Empty for prefill, or if the weights' size is unknown."""
@@ -64,6 +65,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         xrun = self.sides["xrun"]
         data = {"row": asdict(self.row), "read_gb_per_s": self.read_gb_per_s}
+        data["peak_tokens_per_s"] = self.peak_tokens_per_s
         data["xrun"] = self._side_json(xrun)
         for name, (_, prefix) in RIVALS.items():
             rival = self.sides.get(name)
@@ -101,11 +103,19 @@ def _cells(result: Result) -> dict[str, str]:
         if name == "llama_cpp":
             cells["Target"] = f"{result.row.target:.2f}×"
         cells[f"{label} GB/s (share, range)"] = _bandwidth(result, side)
+        cells[f"{label} share of the peak (range)"] = _share_of_peak(result, side)
         if len(side.turns) > 1:
             cells[f"{label} setting"] = side.best_setting
         if side.perplexity is not None:
             cells[f"{label} perplexity"] = f"{side.perplexity:.3f}"
     return cells
+
+
+def _share_of_peak(result: Result, side: Side) -> str:
+    if result.peak_tokens_per_s is None:
+        return ""
+    shares = [rate / result.peak_tokens_per_s for rate in side.rates]
+    return f"{median(shares):.0%} ({min(shares):.0%}–{max(shares):.0%})"
 
 
 def _bandwidth(result: Result, side: Side) -> str:

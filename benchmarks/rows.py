@@ -6,6 +6,7 @@ from typing import Literal
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WARM_UP_STEPS = 4
 
@@ -19,10 +20,16 @@ class Weights:
     gguf_type: str
     group_size: int | None = None
 
+    @property
+    def operands(self) -> str:
+        """The type of a matmul's products, which decides the CPU's peak."""
+        return "bfloat16" if self.gguf_type == "F16" else "int8"
+
 
 INT4 = Weights("INT4 group 128", "int4", "Q4_0", group_size=128)
 INT4_GROUP_32 = Weights("INT4 group 32", "int4", "Q4_0", group_size=32)
 Q4_K_M = Weights("the same file", None, "Q4_K_M")
+Q4_0 = Weights("the same file", None, "Q4_0")
 INT8 = Weights("INT8", "int8", "Q8_0")
 UNQUANTIZED = Weights("16-bit", "auto", "F16")
 
@@ -81,8 +88,18 @@ ROWS = {
         Row(name="int8", weights=INT8, target=1.05),
         Row(name="16-bit", weights=UNQUANTIZED, target=1.05),
         Row(name="small", weights=INT4, target=1.0, model=SMALL_MODEL),
-        Row(name="gguf", weights=Q4_K_M, target=1.2),
-        Row(name="gguf-prefill", weights=Q4_K_M, target=1.5, phase="prefill"),
+        Row(name="gguf", weights=Q4_K_M, target=1.9),
+        Row(name="gguf-prefill", weights=Q4_K_M, target=2.9, phase="prefill"),
+        Row(name="q4_0-prefill", weights=Q4_0, target=1.5, phase="prefill", openvino=True),
+        Row(name="default", weights=UNQUANTIZED, target=1.05, model=DEFAULT_MODEL),
+        Row(
+            name="default-prefill",
+            weights=UNQUANTIZED,
+            target=1.5,
+            model=DEFAULT_MODEL,
+            phase="prefill",
+            prompt_len=512,
+        ),
         Row(name="moe-int4", weights=INT4, target=1.2, model=EXPERTS_MODEL),
         Row(name="moe-int8", weights=INT8, target=1.2, model=EXPERTS_MODEL),
         Row(

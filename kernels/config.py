@@ -30,7 +30,8 @@ class KernelConfig:
     tiles: int  # vectors of sixteen outputs that a matmul holds in registers for each input row
     queries: int  # queries that attention holds in registers
     groups: int  # work-groups that it takes to keep the device busy
-    prefetch_pages: int = 1  # 4 KB pages of weights that a CPU matmul prefetches at the same time
+    prefetch_pages: int = 1  # 4 KB pages of weights that a CPU matmul prefetches at once: 1 or 8
+    bfloat16_dots: bool = False  # whether a CPU multiplies bfloat16 weights with vdpbf16ps
     # Whether steps replay as graphs. Off on the CPU device, which leaks 2 KB per replayed launch.
     as_graph: bool = False
     torch_rows: int = 0  # the fewest prefill rows for which torch's matmul is used; 0 for never
@@ -68,6 +69,8 @@ class KernelConfig:
 
 VNNI = KernelConfig(name="cpu-vnni", simd="vnni", rows=8, tiles=2, queries=8, groups=16)
 AVX2 = KernelConfig(name="cpu-avx2", simd="avx2", rows=4, tiles=1, queries=4, groups=16)
+# Core and Core Ultra processors have VNNI's byte dot products, but only on AVX2's registers.
+AVX_VNNI = replace(AVX2, name="cpu-avx-vnni", simd="avx_vnni")
 PLAIN_CPU = KernelConfig(name="cpu", simd="vector", rows=2, tiles=1, queries=4, groups=16)
 # The fallback config for an op that a GPU computes wrongly: few registers, no split-K, no oneDNN.
 CAUTIOUS_XE = KernelConfig(
@@ -92,18 +95,19 @@ EMULATED_ALCHEMIST = replace(ALCHEMIST, name="alchemist-emulated", emulates_dpas
 EMULATED_XE2 = replace(XE2, name="xe2-emulated", emulates_dpas=True)
 
 
+def cpu_flags() -> set[str]:
+    """The words in Linux's description of the CPU, which include its instruction sets."""
+    try:
+        return set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
+    except OSError:
+        return set()
+
+
 def cpu_configs() -> list[KernelConfig]:
     """The kernel configs that this machine's CPU can run, fastest first."""
-    try:
-        flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
-    except OSError:
-        flags = set()
-    needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX2: {"avx2"}}
-    # Prefetching eight 4 KB pages of weights at once, and not one, is a fifth faster on Ice Lake
-    # but slower on Zen 5.
-    pages = 8 if "GenuineIntel" in flags else 1
-    fast = (replace(x, prefetch_pages=pages) for x, wanted in needs.items() if wanted <= flags)
-    return [*fast, PLAIN_CPU]
+    needs = {VNNI: {"avx512_vnni", "avx512bw"}, AVX_VNNI: {"avx_vnni"}, AVX2: {"avx2"}}
+    flags = cpu_flags()
+    return [*(config for config, wanted in needs.items() if wanted <= flags), PLAIN_CPU]
 
 
 def config_for(device: torch.device, dpas_lanes: int = 0) -> KernelConfig:

@@ -57,6 +57,11 @@ class Format:
         return INTEGER_BITS.get(self.kind) or 8 * FLOATS[self.kind].itemsize
 
     @property
+    def value_bits(self) -> int:
+        """The bits of an integer code's value. A lookup table gives bytes."""
+        return 8 if self.kind in TABLES else self.bits
+
+    @property
     def constants(self) -> dict[str, Constant]:
         more = {"kZeros": self.zeros, "kOffsets": self.offsets, "kSubblock": self.subblock}
         return {"Weight": self.kind, "Scale": self.scale, **more}

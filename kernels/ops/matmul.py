@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS, KernelConfig
-from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
+from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
-from xrun.kernels.op import Argument, Cases, HostCall, Variant, Work
+from xrun.kernels.op import Cases, HostCall, Variant, Work
 from xrun.kernels.ops.activations import ACTIVATIONS
+from xrun.kernels.ops.cpu_matmul import cpu_matmul, form_of
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.ops.gemm import GEMM_ROWS, gemm, input_scales, rounding_blocks, rows_to_share
 from xrun.kernels.ops.matmul_inputs import MatmulInputs
@@ -30,7 +31,6 @@ _GEMM_FORMATS = (
 )
 _DPAS_ROWS = 16  # the most input rows that a DPAS matmul holds in registers
 _LOCAL_BYTES = 1 << 16  # the most shared local memory that a GPU work-group may use
-_GROUP_BYTES = 1 << 18  # the most input bytes per CPU work-group, so they fit the core's cache
 
 # How a GPU matmul splits K: among many sub-groups if it has few outputs ("wide"), or among few if K
 # is short ("narrow").
@@ -75,10 +75,6 @@ class Matmul(MatmulInputs):
         return ACTIVATIONS[self.activation](gate, up).flatten(1)
 
     @property
-    def rounded(self) -> bool:
-        return self.weight.format.is_integer and self.x.codes is not None
-
-    @property
     def fits_16_bits(self) -> bool:
         return self.dtype != "float32" and self.weight.format.kind in (self.dtype, "e4m3", "e5m2")
 
@@ -94,6 +90,10 @@ class Matmul(MatmulInputs):
     def variants(self, config: KernelConfig) -> Iterator[Variant]:
         cases, least = partial(self._cases, config), config.dpas_rows
         rounds_to: str | None
+        if not config.is_for_gpu:
+            rounds_to = "bfloat16" if form_of(self, config) == "Pairs" else None
+            yield Variant("dp4a" if self.rounded else "plain", cpu_matmul, cases, rounds_to)
+            return
         if config.dpas_lanes and self.suits_gemm:
             # int8 is about as precise as bfloat16.
             rounds_to = "bfloat16" if rounding_blocks(self, config) else self.dtype
@@ -106,7 +106,7 @@ class Matmul(MatmulInputs):
             dpas_cases = partial(cases, [least, least + 8, least + 32])
             rounds_to = None if self.rounded else self.dtype
             yield Variant("dpas", partial(Matmul.lower, unit="dpas"), dpas_cases, rounds_to)
-        if self.rounded and config.simd != "vector":
+        if self.rounded:
             yield Variant("dp4a", partial(Matmul.lower, unit="dp4a"), cases)
         yield Variant("plain", Matmul.lower, cases)
 
@@ -128,17 +128,12 @@ class Matmul(MatmulInputs):
         return min(config.rows, 4 if is_tight else _DPAS_ROWS)
 
     def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
-        weight, rows, routing, rounded = self.weight, self.x.rows, self.routing, self.rounded
-        sides = 2 if self.gated else 1
-        panels = self.panels // sides
-        held = self._held_rows(config, unit)
-        subgroups, group_rows = config.subgroups, held
+        weight, rounded = self.weight, self.rounded
+        sides, held = 2 if self.gated else 1, self._held_rows(config, unit)
+        subgroups = config.subgroups
         if subgroups > 1:
             wanted = {"usual": subgroups, "wide": 32, "narrow": 2}[self._split()]
             subgroups = min(wanted, _LOCAL_BYTES // (sides * held * PANEL * 4))
-        else:
-            fitting = _GROUP_BYTES // (weight.width * (1 if rounded else 4))
-            group_rows = round_up(divide_up(rows, divide_up(rows, max(fitting, 1))), held)
         kernel = config.kernel(
             "matmul",
             subgroups,
@@ -150,21 +145,8 @@ class Matmul(MatmulInputs):
             **self.gating,
             kRows=held,
             kTiles=config.tiles,
-            kPages=config.prefetch_pages,
         )
-        run_count = len(routing.runs) if routing else divide_up(rows, group_rows)
-        given: dict[str, Argument] = {
-            "runs": routing.runs if routing else None,
-            "rows": self.out.rows,
-            "group_rows": group_rows,
-            "panels": panels,
-            "pairs": routing.pairs if routing else 0,
-            "shared_run": run_count if self.shared else -1,
-        }
-        for name in ("codes", "scales", "bytes"):
-            given[f"shared_{name}"] = self.shared.arguments[name] if self.shared else None
-        groups = panels * (run_count + (self.shared is not None))
-        yield self.described(self.launch(kernel, groups, weight, **given))
+        yield self.launch_by_panel(kernel, held)
 
     def through_torch(self, config: KernelConfig, workspace: Workspace) -> Work:
         """Dequantize the weight a tile at a time, and multiply each tile with torch's matmul."""

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.operand import Operand, divide_up
 from xrun.kernels.layouts.packed import PANEL, PackedWeight
 from xrun.kernels.layouts.routing import Routing
-from xrun.kernels.op import Launch, Op
-from xrun.kernels.runtime.kernel import Constant
+from xrun.kernels.op import Argument, Launch, Op
+from xrun.kernels.runtime.kernel import Constant, Kernel
 
 
 class MatmulInputs(Op):
@@ -29,6 +29,10 @@ class MatmulInputs(Op):
     dtype: str = "float32"
 
     @property
+    def rounded(self) -> bool:
+        return self.weight.format.is_integer and self.x.codes is not None
+
+    @property
     def gating(self) -> dict[str, Constant]:
         return {"kGated": self.gated, "Gate": self.activation if self.gated else "Silu"}
 
@@ -41,6 +45,24 @@ class MatmulInputs(Op):
     def rows_of_a_weight(self) -> int:
         """The rows that each weight multiplies; for experts, on average."""
         return self.routing.pairs // self.routing.all_experts if self.routing else self.x.rows
+
+    def launch_by_panel(self, kernel: Kernel, group_rows: int, **given: Argument) -> Launch:
+        """A work-group for each panel of outputs and each expert, or each `group_rows` rows."""
+        routing, shared = self.routing, self.shared
+        panels = self.panels // (2 if self.gated else 1)
+        run_count = len(routing.runs) if routing else divide_up(self.x.rows, group_rows)
+        given |= {
+            "runs": routing.runs if routing else None,
+            "rows": self.out.rows,
+            "group_rows": group_rows,
+            "panels": panels,
+            "pairs": routing.pairs if routing else 0,
+            "shared_run": run_count if shared else -1,
+        }
+        for name in ("codes", "scales", "bytes"):
+            given[f"shared_{name}"] = shared.arguments[name] if shared else None
+        groups = panels * (run_count + (shared is not None))
+        return self.described(self.launch(kernel, groups, self.weight, **given))
 
     def described(self, launch: Launch) -> Launch:
         weight, routing = self.weight, self.routing

@@ -1,7 +1,5 @@
 // The threads that run a CPU kernel's work-groups. A launch through OpenCL costs 10 to 20 µs, which is more than
 // most kernels of a decode step take. Handing work to a thread that is polling for it costs under 1 µs.
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -9,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 // A compiled kernel, which runs the work-groups from `first` up to `last`. See KERNEL in sycl/lanes_vector.hpp.
 using CpuKernel = void (*)(const uint64_t* arguments, int first, int last);
@@ -16,21 +15,22 @@ using CpuKernel = void (*)(const uint64_t* arguments, int first, int last);
 class CpuThreads {
  public:
   // The thread that calls `run` is one of the `count`. The others never end, so this object must not either.
-  explicit CpuThreads(int count) : count_(count) {
-    for (int index = 1; index < count; ++index) std::thread([this] { serve(); }).detach();
+  explicit CpuThreads(int count) : count_(count), shares_(count) {
+    for (int own = 1; own < count; ++own) std::thread([this, own] { serve(own); }).detach();
   }
 
-  void run(CpuKernel kernel, const uint64_t* arguments, int groups) {
+  void run(CpuKernel kernel, const uint64_t* arguments, int64_t groups) {
     if (groups == 1 || count_ == 1) return kernel(arguments, 0, groups);
     const std::lock_guard one_caller(running_);
-    kernel_ = kernel, arguments_ = arguments, groups_ = groups;
-    unfinished_ = groups;
-    unclaimed_ = groups;
+    kernel_ = kernel, arguments_ = arguments, unfinished_ = groups;
+    // Each thread gets consecutive work-groups, so that it reads one long run of memory.
+    for (int index = count_ - 1; index >= 0; --index)
+      shares_[index].unclaimed = Range{int(groups * index / count_), int(groups * (index + 1) / count_)};
     if (sleepers_) {
       const std::lock_guard lock(sleeping_);
       wake_.notify_all();
     }
-    work();
+    work(0);
     for (int polls = 0; unfinished_; ++polls) relax(polls);
   }
 
@@ -38,56 +38,66 @@ class CpuThreads {
   // An idle thread polls for this long, which covers the host's work between two steps.
   static constexpr auto kPollTime = std::chrono::milliseconds(1);
   static constexpr int kPollsBeforeYielding = 64;
-  // Each claim takes this fraction of a thread's share of what is left. Long runs keep the hardware's prefetchers
-  // going, and the short ones at the end let slow cores finish with fast ones.
-  static constexpr int kClaimsPerShare = 2;
+
+  struct alignas(8) Range { int first, last; };
+  struct alignas(64) Share {
+    std::atomic<Range> unclaimed{Range{0, 0}};
+    bool is_empty() const {
+      const Range range = unclaimed;
+      return range.first == range.last;
+    }
+  };
 
   static void relax(int polls) {
     if (polls < kPollsBeforeYielding) __builtin_ia32_pause();
-    else sched_yield();  // Another rank or program may need this core.
+    else std::this_thread::yield();  // Another rank or program may need this core.
   }
 
-  // A launch does not wait for a thread that claimed nothing, so a thread without a core holds up no other.
-  void work() {
-    for (int left = unclaimed_; left > 0;) {
-      const int taken = std::max(left / (kClaimsPerShare * count_), 1);
-      if (!unclaimed_.compare_exchange_weak(left, left - taken)) continue;
-      // The launch cannot change before these groups are finished.
-      kernel_(arguments_, groups_ - left, groups_ - left + taken);
-      unfinished_ -= taken;
-      left = unclaimed_;
+  // Runs a thread's own share from its start, and then the others' from their ends. A launch waits only for
+  // work that has been claimed, so a slow core, or a thread without a core, holds up no other.
+  void work(int own) {
+    int finished = 0;
+    for (int turn = 0; turn < count_; ++turn) {
+      std::atomic<Range>& unclaimed = shares_[(own + turn) % count_].unclaimed;
+      for (Range left = unclaimed; left.first < left.last; left = unclaimed) {
+        const int size = std::max((left.last - left.first) / 4, 1);
+        const Range front{left.first, left.first + size}, back{left.last - size, left.last};
+        const Range taken = turn ? back : front, rest = turn ? Range{left.first, back.first} : Range{front.last, left.last};
+        if (!unclaimed.compare_exchange_weak(left, rest)) continue;
+        kernel_(arguments_, taken.first, taken.last);  // The launch cannot change until these count as finished.
+        finished += size;
+      }
     }
+    if (finished) unfinished_ -= finished;
   }
 
-  void serve() {
+  void serve(int own) {
     for (;;) {
       const auto deadline = std::chrono::steady_clock::now() + kPollTime;
-      for (int polls = 0; !unclaimed_; ++polls) {
+      for (int polls = 0; shares_[own].is_empty(); ++polls) {
         if (polls > kPollsBeforeYielding && std::chrono::steady_clock::now() > deadline) {
-          sleep();
+          sleep(own);
           break;
         }
         relax(polls);
       }
-      work();
+      work(own);
     }
   }
 
-  void sleep() {
+  void sleep(int own) {
     std::unique_lock lock(sleeping_);
     ++sleepers_;
-    if (!unclaimed_) wake_.wait(lock);
+    if (shares_[own].is_empty()) wake_.wait(lock);
     --sleepers_;
   }
 
   const int count_;
+  std::vector<Share> shares_;
   std::mutex running_, sleeping_;
   std::condition_variable wake_;
   std::atomic<int> sleepers_ = 0;
-  // The launch in progress. It shares a cache line with the counter that idle threads poll.
-  alignas(64) std::atomic<int> unclaimed_ = 0;
+  alignas(64) std::atomic<int> unfinished_ = 0;  // the launch's work-groups
   CpuKernel kernel_ = nullptr;
   const uint64_t* arguments_ = nullptr;
-  int groups_ = 0;
-  alignas(64) std::atomic<int> unfinished_ = 0;
 };

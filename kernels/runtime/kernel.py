@@ -9,16 +9,16 @@ from typing import Literal
 
 from xrun.io.cache import fingerprint
 
-# How a kernel's 16 lanes are compiled. "subgroup" is a GPU sub-group. The last three are one CPU
-# vector, with VNNI's byte dot products, AVX2's or none. "strict" is "subgroup" with the checks of
-# kStrict in lanes_subgroup.hpp, for tests on the CPU device.
-Simd = Literal["subgroup", "strict", "vnni", "avx2", "vector"]
+# How a kernel's 16 lanes are compiled. "subgroup" is a GPU sub-group. The last four are one CPU
+# vector, with the byte dot products of AVX-512, AVX-VNNI, AVX2 or none. "strict" is "subgroup" with
+# the checks of kStrict in lanes_subgroup.hpp, for tests on the CPU device.
+Simd = Literal["subgroup", "strict", "vnni", "avx_vnni", "avx2", "vector"]
 Constant = str | int  # a kernel's compile-time constant: an integer, or the name of a C++ type
 
 LANES = 16
 _SUBGROUPS = ("subgroup", "strict")
 _FOLDER = Path(__file__).parents[1] / "sycl"
-_SHARED_HEADERS = ("numbers.hpp", "gates.hpp", "layouts.hpp", "packed.hpp", "panel.hpp")
+_SHARED_HEADERS = ("numbers.hpp", "gates.hpp", "layouts.hpp", "packed.hpp")
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,11 @@ def source_version(file: str) -> str:
 def _preamble(simd: Simd) -> str:
     if simd in _SUBGROUPS:
         flags = f"#define DOTS_SUBGROUP\nconstexpr bool kStrict = {simd == 'strict':d};\n"
-        headers = ["prelude.hpp", "lanes_subgroup.hpp", *_SHARED_HEADERS, "dpas.hpp"]
+        headers = ["prelude.hpp", "lanes_subgroup.hpp", *_SHARED_HEADERS]
+        headers += ["panel.hpp", "dpas.hpp"]
     else:
         flags = f"#define DOTS_{simd.upper()}\n"
-        headers = ["prelude.hpp", "lanes_vector.hpp", *_SHARED_HEADERS]
+        headers = ["prelude.hpp", "lanes_vector.hpp", *_SHARED_HEADERS, "cpu_dots.hpp"]
     return flags + "".join(_labelled(file, _read(file)) for file in headers)
 
 

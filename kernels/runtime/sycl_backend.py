@@ -27,6 +27,7 @@ from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.variants import Choice, choices, choose, rivals
 from xrun.kernels.selfcheck import variant_times
 from xrun.kernels.selfcheck.comparison import check, label
+from xrun.kernels.selfcheck.cpu_timing import fastest_config
 from xrun.kernels.selfcheck.size_classes import SizeClass, examples, grow, size_class
 from xrun.progress import Progress, silent
 
@@ -38,6 +39,7 @@ _TIMED_REPLAYS = 3
 class SyclBackend(Backend):
     def __init__(self, queue: Queue, config: KernelConfig, workspace: Workspace) -> None:
         self.queue, self.config, self.workspace = queue, config, workspace
+        self._untimed = config
         workspace.torch_rows = config.torch_rows
         self.refused: set[str] = set()  # the op variants that failed their check on this device
         # The variants, best first, of each size class whose listed order this device overruled.
@@ -55,6 +57,8 @@ class SyclBackend(Backend):
         ops = ops_of(programs)
         if variant_times.is_timed(self.queue):
             self.rank_variants(ops, progress)
+        elif self.config == self._untimed and not self.config.is_for_gpu:
+            self.config = fastest_config(self.queue, self.config, ops, self._timed_replay, progress)
         while failure := self._first_failure(ops, progress):
             self._refuse(*failure)
             ops = ops_of(programs)  # A refusal may change the dtype of the ops' operands.
@@ -119,6 +123,10 @@ class SyclBackend(Backend):
         backend = OneVariant(self.queue, choice)
         replay = backend.record(lambda run: list(map(run, ops)), as_graph=False)
         return backend.time_replay(replay, _TIMED_REPLAYS)
+
+    def _timed_replay(self, config: KernelConfig, ops: Sequence[Op]) -> Callable[[], float]:
+        backend = SyclBackend(self.queue, config, Workspace(self.queue.device))
+        return partial(backend.time_replay, backend.record(lambda run: list(map(run, ops))), 1)
 
     def _first_failure(self, ops: Sequence[Op], progress: Progress) -> tuple[Choice, str] | None:
         """The first op variant that fails to build or to match its torch reference, and why."""

@@ -92,17 +92,6 @@ INLINE void add_to(int* counter, int amount) {
 }
 INLINE void prefetch(const void*) {}
 
-constexpr bool kShufflesBytes = false;
+// Xe has no byte shuffle. packed.hpp looks tables up in another way.
 template <uint64_t kLow, uint64_t kHigh>
 Words shuffle_bytes(Words indices);
-
-// OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, which the compiler does not turn into dp4a for nibbles.
-SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
-
-template <int kBits>
-struct ByteDots {
-  static constexpr int kOffset = 0;
-  Ints total = 0;
-  INLINE void add(Words codes, int32_t x) { total += dot_4x8packed_us_int(codes, x); }
-  INLINE Ints result() const { return total; }
-};

@@ -101,13 +101,19 @@ INLINE auto group_largest(V value) { return largest(value); }
 INLINE void add_to(int* counter, int amount) { *counter += amount; }
 INLINE void prefetch(const void* line) { asm volatile("prefetcht1 (%0)" : : "r"(uint64_t(line))); }
 
-#if defined(DOTS_VNNI) || defined(DOTS_AVX2)
-constexpr bool kShufflesBytes = true;
+// Looks up each byte's low four bits in a table of sixteen bytes.
 template <uint64_t kLow, uint64_t kHigh>
 INLINE Words shuffle_bytes(Words indices) {
-  Words table = each_lane<uint32_t>([](int lane) { return uint32_t((lane & 2 ? kHigh : kLow) >> lane % 2 * 32); }), found;
-#ifdef DOTS_VNNI
+  const Words table = each_lane<uint32_t>([](int lane) { return uint32_t((lane & 2 ? kHigh : kLow) >> lane % 2 * 32); });
+  Words found = 0;
+#if defined(DOTS_VNNI)
   asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(indices));
+#elif defined(DOTS_VECTOR)
+  UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    const Words index = indices >> shift;
+    const Words word = (index & 8) != 0 ? ((index & 4) != 0 ? Words(table.w) : Words(table.z)) : ((index & 4) != 0 ? Words(table.y) : Words(table.x));
+    found |= (word >> (index & 3) * 8 & 255) << shift;
+  }
 #else
   Vec<uint32_t, kLanes / 2> low, high;
   asm("vpshufb %2, %1, %0" : "=x"(low) : "x"(table.lo), "x"(indices.lo));
@@ -116,65 +122,3 @@ INLINE Words shuffle_bytes(Words indices) {
 #endif
   return found;
 }
-#else
-constexpr bool kShufflesBytes = false;
-template <uint64_t kLow, uint64_t kHigh>
-Words shuffle_bytes(Words indices);
-#endif
-
-#if defined(DOTS_VNNI)
-template <int kBits>
-struct ByteDots {
-  static constexpr int kOffset = 0;
-  Ints total = 0;
-  INLINE void add(Words codes, int32_t x) {
-    // "+v" would not do: for SPIR-V the compiler does not tie such an input to its output.
-    // `volatile` keeps the instructions in order, which keeps the sums in registers.
-    asm volatile("vpdpbusd %2, %1, %0" : "=v"(total) : "v"(codes), "v"(Ints(x)), "0"(total));
-  }
-  INLINE Ints result() const { return total; }
-};
-#elif defined(DOTS_AVX2)
-using Half = int32_t __attribute__((ext_vector_type(kLanes / 2)));
-#define AVX2(name)                                           \
-  INLINE Half name(Half a, Half b) {                         \
-    Half result;                                             \
-    asm(#name " %2, %1, %0" : "=x"(result) : "x"(a), "x"(b)); \
-    return result;                                           \
-  }
-AVX2(vpmaddubsw) AVX2(vpmaddwd) AVX2(vpaddw) AVX2(vpsignb)
-
-template <int kBits>
-struct ByteDots {
-  // Pairs of full bytes would saturate 16 bits, so they are centred and their signs moved to x.
-  static constexpr int kOffset = kBits == 8 ? 128 : 0;
-  static constexpr bool kPairs = kBits > 4 && kBits < 8;
-  Half low = 0, high = 0;
-
-  INLINE static Half add(Half total, Half codes, Half x) {
-    if constexpr (kBits == 4) return vpaddw(total, vpmaddubsw(codes, x));  // 16 * 15 * 127 fits
-    codes ^= Half(int32_t(0x80808080));
-    return total + widen(vpmaddubsw(vpsignb(codes, codes), vpsignb(x, codes)));
-  }
-  INLINE static Half widen(Half pairs) { return vpmaddwd(pairs, Half(0x00010001)); }
-  INLINE void add(Words codes, int32_t x) {
-    low = add(low, convert<int32_t>(codes).lo, Half(x));
-    high = add(high, convert<int32_t>(codes).hi, Half(x));
-  }
-  // Two sums of narrow codes still fit 16 bits (4 * 63 * 127), so they are widened together.
-  INLINE void add_two(Words codes, int32_t x, Words more, int32_t y) {
-    const Ints one = convert<int32_t>(codes), two = convert<int32_t>(more);
-    low += widen(vpaddw(vpmaddubsw(one.lo, Half(x)), vpmaddubsw(two.lo, Half(y))));
-    high += widen(vpaddw(vpmaddubsw(one.hi, Half(x)), vpmaddubsw(two.hi, Half(y))));
-  }
-  INLINE Ints result() const {
-    Ints total;
-    total.lo = kBits == 4 ? widen(low) : low;
-    total.hi = kBits == 4 ? widen(high) : high;
-    return total;
-  }
-};
-#else
-template <int kBits>
-struct ByteDots;  // A CPU without AVX2 has no byte dot product, and uses PlainDots.
-#endif

@@ -4,7 +4,7 @@
 // Run number `shared_run` is a shared expert's, whose rows of `out` follow the `pairs` routed ones.
 template <class Dense = Matrix>
 INLINE auto on_its_unit(const WEIGHTS& panel) {
-  if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles, kPages>{panel};
+  if constexpr (kSame<Dense, void>) return Panel<WEIGHTS, kRounded, kByteDots, kTiles>{panel};
   else return MatrixPanel<WEIGHTS, Dense, kEmulated>{panel};
 }
 
@@ -13,8 +13,8 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
        OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks, int pairs, int shared_run) {
   constexpr int kSides = kGated ? 2 : 1;
   LOCAL(float, sums, kSubgroups * kSides * kRows * kPanel);
-  // On a GPU, groups that read the same weights run together, so that all but one find them cached.
-  const int together = kOnGpu && !runs ? divide_up(rows, group_rows) : 1;
+  // Groups that read the same weights run together, so that all but one find them cached.
+  const int together = runs ? 1 : divide_up(rows, group_rows);
   const int run = together > 1 ? group_id() % together : group_id() / panels, out_panel = group_id() / together % panels;
   int panel = out_panel, first = run * group_rows, last = lesser(rows, first + group_rows), skipped = 0;
   if (run == shared_run) {

@@ -50,20 +50,24 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   static constexpr int shift(int index) { return kBits == 8 ? index * 8 : index % 4 * 8 + index / 4 * 4; }
   INLINE static Floats code(Words word, int index) { return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1))); }
 
-  // A block's values as unsigned bytes, four neighbours in each of eight quads.
+  // A block's values as unsigned bytes, four neighbours in each of eight quads. `word` gives the block's words.
   // The high bits of 5- and 6-bit codes follow in separate words, each already in the byte of its code.
-  INLINE static void expand(const Words* words, int stride, Words* quads) {
-    if constexpr (kTable && !kShufflesBytes) return look_up(words, stride, quads, std::make_integer_sequence<int, 8>());
+  template <class Word>
+  INLINE static Words quad(Word word, int index) {
     constexpr int kExtra = kBits % 4;
-    UNROLL for (int quad = 0; quad < 8; ++quad) {
-      quads[quad] = kBits == 8 ? words[quad * stride] : words[quad / 2 * stride] >> quad % 2 * 4 & 0x0f0f0f0f;
-      if constexpr (kExtra) {
-        const Words high = words[(4 + quad * kExtra / 8) * stride];
-        const int place = quad * kExtra % 8;
-        quads[quad] |= (place > 4 ? high >> (place - 4) : high << (4 - place)) & ((1 << kExtra) - 1) * 0x10101010u;
-      }
-      if constexpr (kTable && kShufflesBytes) quads[quad] = shuffle_bytes<kLow ^ kSigns, kHigh ^ kSigns>(quads[quad]);
+    Words bytes = kBits == 8 ? word(index) : word(index / 2) >> index % 2 * 4 & 0x0f0f0f0f;
+    if constexpr (kExtra) {
+      const Words high = word(4 + index * kExtra / 8);
+      const int place = index * kExtra % 8;
+      bytes |= (place > 4 ? high >> (place - 4) : high << (4 - place)) & ((1 << kExtra) - 1) * 0x10101010u;
     }
+    if constexpr (kTable) return shuffle_bytes<kLow ^ kSigns, kHigh ^ kSigns>(bytes);
+    else return bytes;
+  }
+
+  INLINE static void expand(const Words* words, int stride, Words* quads) {
+    if constexpr (kTable && kOnGpu) look_up(words, stride, quads, std::make_integer_sequence<int, 8>());
+    else UNROLL for (int index = 0; index < 8; ++index) quads[index] = quad([&](int at) { return words[at * stride]; }, index);
   }
 
  private:
@@ -133,6 +137,13 @@ struct Weights {
     }
   }
 
+  // The weight that a code stands for, in a column of its block.
+  INLINE static Floats weight(const Factors& own, Floats code, int column) {
+    const int half = column * kHalves / kBlock;
+    if constexpr (Packed::kInteger) code -= own.zero;
+    return kOffsets ? code * own.scale[half] - own.offset[half] : code * own.scale[half];
+  }
+
   // Calls `use` with each column of a block, and the dequantized weights of the sixteen rows from `first` on.
   template <class Use>
   INLINE void each_weight(int block, int first, Use use) const {
@@ -143,11 +154,11 @@ struct Weights {
     if constexpr (Packed::kInteger) Packed::expand(words, 1, quads);
     UNROLL_ON_GPU for (int quad = 0; quad < 8; ++quad)
       UNROLL for (int index = 0; index < 4; ++index) {
-        const int column = 4 * quad + index, half = quad * kHalves / 8;
-        Floats value;
-        if constexpr (Packed::kInteger) value = Packing<int8>::code(quads[quad], index) - own.zero;
-        else value = Packed::code(words[column / Packed::kPerWord], index % Packed::kPerWord);
-        use(column, kOffsets ? value * own.scale[half] - own.offset[half] : value * own.scale[half]);
+        const int column = 4 * quad + index;
+        Floats code;
+        if constexpr (Packed::kInteger) code = Packing<int8>::code(quads[quad], index);
+        else code = Packed::code(words[column / Packed::kPerWord], index % Packed::kPerWord);
+        use(column, weight(own, code, column));
       }
   }
 };

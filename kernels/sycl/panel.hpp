@@ -1,49 +1,31 @@
-// One panel of weights times a few rows: the inner loop of every matmul.
+// One panel of weights times a few rows: the inner loop of a GPU's matmul, without the matrix units.
 
-// ByteDots in plain arithmetic.
-struct PlainDots {
-  static constexpr int kOffset = 0;
+// OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, which the compiler does not turn into dp4a for nibbles.
+SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
+
+// Accumulates dot products of four unsigned codes and four signed bytes.
+template <bool kDp4a>
+struct ByteDots {
   Ints total = 0;
   INLINE void add(Words codes, int32_t x) {
-    UNROLL for (int shift = 0; shift < 32; shift += 8)
-      total += convert<int32_t>(codes >> shift & 255) * int32_t(int8_t(x >> shift));
+    if constexpr (kDp4a) total += dot_4x8packed_us_int(codes, x);
+    else UNROLL for (int shift = 0; shift < 32; shift += 8) total += convert<int32_t>(codes >> shift & 255) * int32_t(int8_t(x >> shift));
   }
-  INLINE Ints result() const { return total; }
 };
 
-// Whether a type of ByteDots has add_two, which takes eight codes at a time.
-template <class Dots, class = void>
-constexpr bool kInPairs = false;
-template <class Dots>
-constexpr bool kInPairs<Dots, std::enable_if_t<Dots::kPairs>> = true;
-
-template <class Stored, bool kRounded, bool kByteDots, int kTiles, int kPages>
+template <class Stored, bool kRounded, bool kByteDots, int kTiles>
 struct Panel : Stored {
   using Packed = typename Stored::Packed;
   using Factors = typename Stored::Factors;
+  using Dots = ByteDots<kByteDots>;
   static constexpr int kHalves = Stored::kHalves, kWords = Packed::kWordsPerBlock;
-  static constexpr int kAhead = 1024;  // words; hardware prefetchers stop at each 4 KB page
-  template <int kBits>
-  using Dots = std::conditional_t<kByteDots, ByteDots<kBits>, PlainDots>;
-
-  // The line to prefetch. Some CPU cores read several pages side by side faster than in turn, so while one
-  // set of kPages pages is in use, the next set is prefetched a line from each page at a time.
-  INLINE static const uint32_t* across_pages(const uint32_t* words) {
-    constexpr uint64_t kPage = 4096, kSet = kPages * kPage;
-    const uint64_t at = uint64_t(words), line = at % kSet / 64;
-    return reinterpret_cast<const uint32_t*>(at - at % kSet + kSet + line % kPages * kPage + line / kPages * 64);
-  }
 
   // A GPU has no prefetcher, so it asks for several words of each tile at once.
-  static constexpr int kAtOnce = kOnGpu ? 4 : 1;
-  template <int kRows, int kCount = kAtOnce>
+  static constexpr int kAtOnce = 4;
+  template <int kCount = kAtOnce>
   INLINE static void load_words(const uint32_t* words, Words (*loaded)[kTiles]) {
     if constexpr (kTiles * kLanes == kPanel) load_runs<kCount * kTiles>(words, *loaded);
     else UNROLL for (int word = 0; word < kCount; ++word) loaded[word][0] = load_raw(words + word * kPanel);
-    UNROLL for (int line = 0; line < kCount * kTiles; ++line) {
-      const uint32_t* read = words + line / kTiles * kPanel + line % kTiles * kLanes;
-      prefetch(kRows > 2 || kPages == 1 ? read + kAhead : across_pages(read));
-    }
   }
 
   // exact_block, expanded_block and rounded_block each add one block's products to totals[row][tile].
@@ -53,10 +35,10 @@ struct Panel : Stored {
                           const int64_t* x, int column, Floats (*totals)[kTiles]) const {
     Floats sums[kRows][kTiles] = {};
     // A small 16-bit matrix, such as a router, has too few work-groups to hide the latency of short loads.
-    constexpr int kCount = kOnGpu && kRows == 1 && Packed::kBits == 16 ? kWords : kAtOnce;
+    constexpr int kCount = kRows == 1 && Packed::kBits == 16 ? kWords : kAtOnce;
     _Pragma("nounroll") for (int word = 0; word < kWords; word += kCount) {
       Words loaded[kCount][kTiles];
-      load_words<kRows, kCount>(words + word * kPanel, loaded);
+      load_words<kCount>(words + word * kPanel, loaded);
       UNROLL for (int index = 0; index < kCount * Packed::kPerWord; ++index) {
         const float* values = input.floats() + column + word * Packed::kPerWord + index;
         UNROLL for (int tile = 0; tile < kTiles; ++tile) {
@@ -84,42 +66,37 @@ struct Panel : Stored {
   template <int kRows>
   INLINE void rounded_block(const uint32_t* words, const Factors* factors, const Operand& input,
                             const int64_t* x, int column, Floats (*totals)[kTiles]) const {
-    using Products = Dots<Packed::kValueBits>;
     Words loaded[kWords][kTiles], quads[kTiles][8];
     if constexpr (Packed::kWhole) {
-      load_words<kRows, kWords>(words, loaded);
+      load_words<kWords>(words, loaded);
       UNROLL for (int tile = 0; tile < kTiles; ++tile) Packed::expand(*loaded + tile, kTiles, quads[tile]);
     }
-    Dots<4> first_half[kRows];  // sums half a block of input, since the operand has only the whole block's sum
+    Dots first_half[kRows];  // sums half a block of input, since the operand has only the whole block's sum
     UNROLL for (int half = 0; half < kHalves; ++half) {
-      Products dots[kRows][kTiles];
+      Dots dots[kRows][kTiles];
       UNROLL for (int quad = half * 8 / kHalves; quad < (half + 1) * 8 / kHalves; ++quad) {
         if constexpr (!Packed::kWhole) {
           constexpr int kQuads = Packed::kPerWord / 4;
-          if (quad % (kQuads * kAtOnce) == 0) load_words<kRows>(words + quad / kQuads * kPanel, loaded + quad / kQuads);
+          if (quad % (kQuads * kAtOnce) == 0) load_words(words + quad / kQuads * kPanel, loaded + quad / kQuads);
           UNROLL for (int tile = 0; tile < kTiles; ++tile)
             quads[tile][quad] = kQuads == 1 ? loaded[quad][tile] : loaded[quad / 2][tile] >> quad % 2 * 4 & 0x0f0f0f0f;
         }
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const int32_t* fours = reinterpret_cast<const int32_t*>(input.codes + x[row] + column);
-          const int32_t four = fours[quad];
-          UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-            if constexpr (!kInPairs<Products>) dots[row][tile].add(quads[tile][quad], four);
-            else if (quad % 2) dots[row][tile].add_two(quads[tile][quad - 1], fours[quad - 1], quads[tile][quad], four);
-          }
+          const int32_t four = reinterpret_cast<const int32_t*>(input.codes + x[row] + column)[quad];
+          UNROLL for (int tile = 0; tile < kTiles; ++tile) dots[row][tile].add(quads[tile][quad], four);
           if (kHalves == 2 && half == 0) first_half[row].add(Words(0x01010101), four);
         }
       }
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-        const Floats zero = factors[tile].zero - float(Products::kOffset), scale = factors[tile].scale[half];
+        const Floats zero = factors[tile].zero, scale = factors[tile].scale[half];
         UNROLL for (int row = 0; row < kRows; ++row) {
           const float* block = input.scales + uint64_t(x[row]) / kBlock * 2 + unsigned(column) / kBlock * 2;
-          Floats sum = block[1], product = convert<float>(dots[row][tile].result()) * block[0];
+          Floats sum = block[1], product = convert<float>(dots[row][tile].total) * block[0];
           if constexpr (kHalves == 2) {
-            const Floats first = convert<float>(first_half[row].result()) * block[0];
+            const Floats first = convert<float>(first_half[row].total) * block[0];
             sum = half ? sum - first : first;
           }
-          if constexpr (!Stored::kOffsets || Products::kOffset) product -= zero * sum;
+          if constexpr (!Stored::kOffsets) product -= zero * sum;
           totals[row][tile] += product * scale;
           if constexpr (Stored::kOffsets) totals[row][tile] -= factors[tile].offset[half] * sum;
         }
@@ -134,7 +111,7 @@ struct Panel : Stored {
     Floats totals[kPasses][kRows][kTiles] = {};
     int group = begin / this->group_blocks, left = this->group_blocks - begin % this->group_blocks;
     for (int block = begin; block < end; ++block) {
-      UNROLL_ON_GPU for (int pass = 0; pass < kPasses; ++pass) {
+      UNROLL for (int pass = 0; pass < kPasses; ++pass) {
         const int first = pass * kTiles * kLanes;
         const uint32_t* words = this->codes + int64_t(block) * Stored::kBlockWords + first;
         Factors factors[kTiles];
@@ -143,12 +120,7 @@ struct Panel : Stored {
         else if constexpr (Stored::kPlain) exact_block<kRows>(words, factors, input, x, block * kBlock, totals[pass]);
         else expanded_block<kRows>(block, first, input, x, totals[pass]);
       }
-      if constexpr (Stored::kBlockBytes) prefetch(this->bytes + (block + 32) * Stored::kBlockBytes);
-      if (--left == 0) {
-        ++group, left = this->group_blocks;
-        if constexpr (Packed::kScaled)
-          UNROLL for (int at = 0; at < Stored::kFloats; ++at) prefetch(this->scales + ((group + 16) * Stored::kFloats + at) * kPanel);
-      }
+      if (--left == 0) ++group, left = this->group_blocks;
     }
     UNROLL for (int pass = 0; pass < kPasses; ++pass)
       UNROLL for (int row = 0; row < kRows; ++row)

@@ -11,9 +11,6 @@
 //   exchange                  for each lane, the value of the lane whose index is its own XOR `distance`
 //   load_runs<n>              n runs of sixteen integers from global memory; on a GPU, in block loads
 //   UNROLL_ON_GPU             for a loop that spills if unrolled on a CPU, or if not unrolled on a GPU
-//   ByteDots<bits>            accumulates up to eight dot products of four unsigned codes and four
-//                             signed bytes, with kOffset subtracted from each code
-//   shuffle_bytes<low, high>  looks each byte up in a table of sixteen, if kShufflesBytes
 #include <cstdint>
 #include <utility>
 

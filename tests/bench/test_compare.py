@@ -67,12 +67,13 @@ def measure(monkeypatch, tmp_path):
 
     monkeypatch.setattr(comparison, "Worker", worker)
     monkeypatch.setattr(comparison, "SETTLE_S", 0)
-    monkeypatch.setattr(comparison, "read_gb_per_s", lambda *arguments: bandwidth("."))
+    monkeypatch.setattr(comparison, "products_per_token", lambda model: 2 * 10**9)
+    limits = SimpleNamespace(read_gb_per_s=lambda: bandwidth("."), g_products_per_s=lambda _: 80)
 
     def measure(name, **options):
         events.clear()
         run = comparison.Comparison(
-            repeats=3, threads=1, cache=tmp_path, reader=tmp_path, windows={}, **options
+            repeats=3, threads=1, cache=tmp_path, limits=limits, windows={}, **options
         )
         run.prepare([ROWS[name]])
         return run.measure(ROWS[name]), "".join(events)
@@ -88,6 +89,23 @@ def test_each_engine_leads_a_turn_and_drift_leaves_its_share_alone(measure):
     assert saved["llama_cpp"]["turn_bandwidth_shares"] == pytest.approx([0.4] * 3)
     expected = [1.6 * 15 / 19, 1.6 * 25 / 23, 1.6 * 29 / 27]
     assert saved["openvino_turn_ratios"] == pytest.approx(expected)
+
+
+def test_prefill_is_a_share_of_the_arithmetics_peak(measure):
+    result, _ = measure("prefill", llama_cpp=False)
+    assert result.sides["xrun"].rates == pytest.approx([10.4, 12.0, 13.6])
+    assert "| 30% (26%–34%) |" in results_table([result])  # of 40 tokens a second
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_the_products_of_a_token_are_the_weights_that_it_meets(tiny, family):
+    checkpoint = open_model(str(tiny(family)))
+    share = checkpoint.config.get("num_experts_per_tok", 0) / checkpoint.config.get(
+        "num_local_experts", 1
+    )
+    matrices = (checkpoint.read(x) for x in checkpoint.tensors if "_proj" in x or "_linear" in x)
+    expected = sum(x.numel() * (share if x.ndim == 3 else 1) for x in matrices if x.ndim > 1)
+    assert comparison.products_per_token(str(tiny(family))) == expected
 
 
 def test_a_baseline_can_take_the_place_of_llama_cpp(measure, tmp_path):

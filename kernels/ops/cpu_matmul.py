@@ -1,0 +1,61 @@
+"""A matmul's kernels for a CPU."""
+
+import torch
+
+from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
+from xrun.kernels.op import Work
+from xrun.kernels.ops.matmul_inputs import MatmulInputs
+from xrun.kernels.runtime.memory import Workspace
+
+# The words in a block of input, for each form of sycl/cpu_dots.hpp.
+_WORDS = {"Singles": 32, "Pairs": 16, "Quads": 8, "Narrow": 8, "Shorts": 16}
+_GROUP_BYTES = 1 << 20  # the most input bytes of a work-group, so that they stay in a cache
+_GROUP_ROWS = 256
+
+
+def form_of(op: MatmulInputs, config: KernelConfig) -> str:
+    """The form in which weights and input are multiplied. sycl/cpu_dots.hpp lists them."""
+    format = op.weight.format
+    if not op.rounded:
+        return (
+            "Pairs" if config.bfloat16_dots and format.kind == op.dtype == "bfloat16" else "Singles"
+        )
+    if config.simd in ("vnni", "avx_vnni"):
+        return "Quads"
+    return "Narrow" if config.simd == "avx2" and format.value_bits < 8 else "Shorts"
+
+
+def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:
+    format, form = op.weight.format, form_of(op, config)
+    rows, blocks = op.x.rows, op.weight.width // BLOCK
+    # Codes are centred on zero to keep their sums small. Nibbles with an offset need no centring.
+    centre = 0
+    if op.rounded and not (format.bits == 4 and (format.offsets or format.zeros)):
+        centre = 1 << format.value_bits - 1
+    words, packed = _WORDS[form], op.x.values
+    if form != "Singles":
+        halves = 2 if format.subblock == 16 else 1
+        words += 1 + 2 * halves if op.rounded else 0
+        packed = workspace.take("matmul input", rows, blocks * words, dtype=torch.int32)
+        kernel = config.kernel("cpu_matmul_input", Form=form, kHalves=halves, kCentre=centre)
+        yield op.launch(kernel, rows, packed=packed, blocks=blocks)
+
+    kernel = config.kernel(
+        "cpu_matmul",
+        **format.constants,
+        **op.gating,
+        Form=form,
+        kCentre=centre,
+        kRows=config.rows,
+        kTiles=config.tiles,
+    )
+    fitting = min(max(_GROUP_BYTES // (4 * blocks * words), 1), _GROUP_ROWS)
+    group_rows = round_up(divide_up(rows, divide_up(rows, fitting)), config.rows)
+    yield op.launch_by_panel(
+        kernel,
+        group_rows,
+        input=packed,
+        input_stride=packed.stride(0),
+        side_by_side=int(config.prefetch_pages > 1),
+    )

@@ -1,0 +1,113 @@
+"""Chooses a CPU's prefetching, register tile and bfloat16 instruction by timing them.
+
+The fastest choice differs between two generations of one vendor's cores, and between the formats of
+weights. So a model's first load times its own matmuls, and later loads recall the result.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from xrun.io.cache import KERNELS, cache_folder, fingerprint, lock, read, store
+from xrun.kernels.config import KernelConfig, cpu_flags
+from xrun.kernels.layouts.packed import PANEL
+from xrun.kernels.op import Op
+from xrun.kernels.ops import Matmul
+from xrun.kernels.runtime.kernel import source_version
+from xrun.kernels.runtime.memory import CPU
+from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.progress import Progress
+
+# Smaller weights may stay in a cache, and their model is too fast to repay a timing.
+_FEWEST_BYTES = 100 << 20
+_DECODE_BYTES = 256 << 20  # of weights in a timed decode
+_PREFILL_ROWS, _PREFILL_PANELS = 96, 128
+_TURNS = 5
+
+Replay = Callable[[], float]  # runs some ops, and returns their seconds
+Record = Callable[[KernelConfig, Sequence[Op]], Replay]
+
+
+class Trial(NamedTuple):
+    setting: str  # a field of KernelConfig
+    value: int
+    rows: int
+    must_take: float  # The value wins if it takes at most this share of the present value's time.
+
+
+def fastest_config(
+    queue: Queue, usual: KernelConfig, ops: Sequence[Op], record: Record, progress: Progress
+) -> KernelConfig:
+    """`usual`, with the settings that are fastest for the commonest kind of weight in `ops`."""
+    matmuls = _commonest(ops)
+    if sum(op.weight.nbytes for op in matmuls) < _FEWEST_BYTES:
+        return usual
+    trials, first = list(_trials(usual, matmuls[0])), matmuls[0]
+    facts = queue.identity, usual, trials, first.weight.format, first.rounded
+    path = cache_folder() / KERNELS / f"cpu-{fingerprint(facts, source_version('cpu_matmul'))}"
+    with lock(path.name):  # Ranks share the first one's result.
+        with suppress(TypeError, ValueError):
+            return replace(usual, **json.loads(read(path) or b""))
+        winners: dict[str, Any] = {}
+        with progress("Timing kernels", len(trials), "setting") as advance:
+            for trial in trials:
+                if _wins(trial, replace(usual, **winners), matmuls, record):
+                    winners[trial.setting] = trial.value
+                advance(1)
+        store(path, json.dumps(winners).encode())
+    return replace(usual, **winners)
+
+
+def _commonest(ops: Sequence[Op]) -> list[Matmul]:
+    """A matmul for each weight that has the kernel which reads the most bytes."""
+    kinds: dict[object, dict[int, Matmul]] = defaultdict(dict)
+    for op in ops:
+        if isinstance(op, Matmul):
+            kinds[op.weight.format, op.gated][op.weight.codes.data_ptr()] = op
+    lists = [list(each.values()) for each in kinds.values()]
+    return max(lists, key=lambda each: sum(op.weight.nbytes for op in each), default=[])
+
+
+def _trials(usual: KernelConfig, op: Matmul) -> Iterator[Trial]:
+    yield Trial("prefetch_pages", 8 if usual.prefetch_pages == 1 else 1, 1, 0.97)
+    if op.weight.format.kind == op.dtype == "bfloat16" and "avx512_bf16" in cpu_flags():
+        # This one changes results, so only a gain that noise cannot imitate counts.
+        yield Trial("bfloat16_dots", True, _PREFILL_ROWS, 0.8)
+    # More rows hide more latency, and leave fewer registers for decoding the weights.
+    yield Trial("rows", 12 if usual.simd == "vnni" else 6, _PREFILL_ROWS, 0.95)
+
+
+def _wins(trial: Trial, config: KernelConfig, matmuls: Sequence[Matmul], record: Record) -> bool:
+    ops = list(_timed_ops(matmuls, trial.rows))
+    changed: dict[str, Any] = {trial.setting: trial.value}
+    replays = record(config, ops), record(replace(config, **changed), ops)
+    # Memory bandwidth drifts, so the two take turns.
+    ratios = sorted(replays[1]() / replays[0]() for _ in range(_TURNS))
+    return ratios[_TURNS // 2] <= trial.must_take
+
+
+def _timed_ops(matmuls: Sequence[Matmul], rows: int) -> Iterator[Matmul]:
+    """Dense matmuls of `rows` rows on the model's own weights, which need not be loaded yet."""
+    build, left = CaseBuilder(CPU), _DECODE_BYTES
+    for op in matmuls if rows == 1 else matmuls[:1]:
+        pair_bytes = op.weight[:2].nbytes  # Gate and up come in pairs of panels.
+        weight = op.weight[: 2 * (left // pair_bytes) if rows == 1 else _PREFILL_PANELS]
+        if not weight.panels:
+            return
+        left -= weight.nbytes
+        for tensor in weight.tensors:
+            tensor.view(torch.uint8).add_(0)  # Pages that were never written all share one frame.
+        yield Matmul(
+            weight=weight,
+            x=build.input_operand(rows, weight.width, op.rounded),
+            out=build.output_operand(rows, weight.panels * PANEL, rounded=False),
+            gated=op.gated,
+            activation=op.activation,
+            dtype=op.dtype,
+        )
