@@ -39,7 +39,7 @@ class Launch(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.kernel.file} {self.detail}".strip()
+        return f"{self.kernel.file.removeprefix('cpu_')} {self.detail}".strip()
 
     def encode(
         self, device: torch.device, pointer_to: Callable[[Tensor], int] = Tensor.data_ptr

@@ -4,24 +4,26 @@ A layer gets empty tensors at once, and `fill` reads into them later. So the pla
 same model on the meta device, and learn every format, size and error from the file headers alone.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint
+from xrun.checkpoint.gguf import mapping
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.io.cache import fingerprint
+from xrun.kernels.layouts import packed
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.runtime.backend import Backend
 from xrun.kernels.runtime.kernel import source_version
-from xrun.kernels.runtime.memory import Arena
+from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
 from xrun.quant.formats import ggml
@@ -33,7 +35,7 @@ from xrun.quant.formats.detect import (
     refuse_other_methods,
 )
 from xrun.quant.formats.stored import FLOAT_DTYPES, SCALE_DTYPES, Tensors
-from xrun.quant.packing import STRETCHES, Packing, staged
+from xrun.quant.packing import STRETCHES, Packing, Quantizing, staged
 from xrun.quant.part import LinearSpec, Matrix
 from xrun.quant.policy import Policy
 from xrun.quant.rows import DiskTable
@@ -199,9 +201,10 @@ class Loader:
         done = {id(weight) for _, weight in self._slow} if restored else set()
         jobs = [job for job in self._packing if id(job.matrix) not in done]
         label = "Quantizing weights" if self.policy.at_load and not restored else "Loading weights"
+        work = Quantizing(backend, Workspace(backend.workspace.device))
         with progress(label, sum(job.nbytes for job in jobs), "B") as advance:
             for job in jobs:
-                job.run(backend, advance, self._gains.get(id(job.matrix)))
+                job.run(work, advance, self._gains.get(id(job.matrix)))
         self.tensors.checkpoint.refuse_changes()
         if saved and not restored:
             saved.save()
@@ -219,7 +222,8 @@ class Loader:
         label = label.replace("draft", "draft head")
         if self.shard.size > 1:
             label += f", rank {self.shard.rank} of {self.shard.size}"
-        code = source_version("quantize"), Path(ggml.__file__).read_bytes()
+        modules = ggml, packed, mapping
+        code = source_version("quantize"), *(inspect.getsource(module) for module in modules)
         return SavedWeights(
             fingerprint(checkpoint.identity, contents, STRETCHES, code),
             [tensor for _, weight in self._slow for tensor in weight.tensors],

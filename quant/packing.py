@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, PackedWeight
 from xrun.kernels.ops import Quantize
 from xrun.kernels.runtime.backend import Backend
+from xrun.kernels.runtime.memory import Workspace
 from xrun.progress import Advance
 from xrun.quant.columns import Columns
 from xrun.quant.formats.stored import MatrixReader
@@ -27,6 +29,13 @@ STRETCHES = {
     "int8": (1.0, 0.994, 0.988, 0.982),
     "e4m3": (1.0, 0.9, 0.8, 0.7, 0.6),
 }
+
+
+class Quantizing(NamedTuple):
+    """What quantizing a model's weights needs, until they are loaded."""
+
+    backend: Backend
+    scratch: Workspace
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,13 @@ class Packing:
     def nbytes(self) -> int:
         return self.matrix.nbytes // self.matrix.panels * len(self.panels)
 
-    def run(self, backend: Backend, advance: Advance, gains: Tensor | None = None) -> None:
+    def run(self, work: Quantizing, advance: Advance, gains: Tensor | None = None) -> None:
         order, groups = self.columns.arrange() if self.columns.stored.group else (None, None)
         step = divide_up(_CHUNK_WEIGHTS, PANEL * self.matrix.width)
         for first in range(0, len(self.panels), step):
             panels = self.panels[first : first + step]
             out = self.matrix[panels.start : panels.stop : panels.step]
-            self._fill(out, first * PANEL, order, groups, backend, gains)
+            self._fill(out, first * PANEL, order, groups, work, gains)
             advance(out.nbytes)
 
     def _fill(
@@ -61,7 +70,7 @@ class Packing:
         first: int,
         order: Tensor | None,
         groups: Tensor | None,
-        backend: Backend,
+        work: Quantizing,
         gains: Tensor | None,
     ) -> None:
         stored, own, height = self.columns.stored, self.columns.own, out.panels * PANEL
@@ -76,7 +85,7 @@ class Packing:
 
         codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
         if self.quantizes:
-            _quantize(codes, out, backend, gains)
+            _quantize(codes, out, work, gains)
         elif groups is None:
             out.write(codes.to(FLOATS[out.format.kind]), None, None)
         else:
@@ -107,24 +116,30 @@ def _within(ranges: Sequence[range], first: int, count: int) -> Iterator[slice]:
         first -= len(rows)
 
 
-def _quantize(values: Tensor, out: PackedWeight, backend: Backend, gains: Tensor | None) -> None:
+def _quantize(values: Tensor, out: PackedWeight, work: Quantizing, gains: Tensor | None) -> None:
     """Quantize `values` into `out`. `gains`, the preceding norm's weights, weight column errors."""
     # Weights that are offloaded to the host are also quantized on the model's device.
-    device = backend.workspace.device
-    source = torch.empty(out.panels, out.width, PANEL, dtype=torch.float32, device=device)
+    backend, device = work.backend, work.scratch.device
+    panels = work.scratch.take("panels", values.numel())
     if values.device != device:
-        values = staged(values, source)
-    source.copy_(values.to(device).unflatten(0, (-1, PANEL)).mT)
-    # Quantize into a contiguous copy, since `out` is a strided view when gate and up interleave.
-    whole = out.map(lambda part: part.new_empty(part.shape, device=device))
-    stretches = source.new_tensor(STRETCHES[out.format.kind])
-    importance = source.new_ones(out.width) if gains is None else gains.square() + 1e-9
-    op = Quantize(source=source, importance=importance, stretches=stretches, out=whole)
+        values = staged(values, panels).to(device)
+    is_elsewhere = out.codes.device != device
+    whole = out.map(lambda part: part.new_empty(part.shape, device=device)) if is_elsewhere else out
+    stretches = panels.new_tensor(STRETCHES[out.format.kind])
+    importance = panels.new_ones(out.width) if gains is None else gains.square() + 1e-9
+    op = Quantize(
+        source=values.contiguous(),
+        panels=panels,
+        importance=importance,
+        stretches=stretches,
+        out=whole,
+    )
     backend.prepare([lambda run: run(op)])
     backend.run(op)
     backend.wait()
-    for target, result in zip(out.tensors, whole.tensors, strict=True):
-        target.copy_(result)
+    if is_elsewhere:
+        for target, result in zip(out.tensors, whole.tensors, strict=True):
+            target.copy_(result)
 
 
 def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
+from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.op import Cases, Op, Work, grid
-from xrun.kernels.runtime.kernel import LANES
+from xrun.kernels.runtime.kernel import LANES, Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import FORMATS, CaseBuilder
 
@@ -28,19 +28,20 @@ class Quantize(Op):
     least squares, and keeps the step size with the least error.
     """
 
-    source: Tensor  # float32 [panels, width, PANEL]
+    source: Tensor  # float [rows, width]
+    panels: Tensor  # float32 scratch, as large as `source`
     importance: Tensor  # float32 [width]: the weight of each column's squared error
     stretches: Tensor  # float32 [tries]
     out: PackedWeight
 
     CASES = grid(format=[x for x in FORMATS if x.kind in ("int4", "int8", "e4m3") and not x.zeros])
-    CASES += grid(format=Format("int8", 32, "float16"))
+    CASES += grid(format=Format("int8", 32, "float16"), stored=["float32", "float16"])
     CASES += grid(format=[Format(x, 256, "float16", subblock=32) for x in ("nl4", "int5")])
     CASES += grid(format=Format("int6", 256, "float16", subblock=16))
 
     def reference(self) -> None:
         format, width = self.out.format, self.out.width
-        size, rows = format.subblock or format.group, self.source.mT.flatten(0, 1)
+        size, rows = format.subblock or format.group, self.source.float()
         weight = _grouped(rows, size)
         step, subscales = self._best_step(weight, _grouped(self.importance, size)), None
         if format.subblock:
@@ -89,37 +90,55 @@ class Quantize(Op):
     def _decode(self, codes: Tensor) -> Tensor:
         table = TABLES.get(self.out.format.kind)
         if table:
-            return self.source.new_tensor(table)[codes.int()]
+            return self.stretches.new_tensor(table)[codes.int()]
         return codes.float() - (self._range if self.out.format.is_integer else 0)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         format, width = self.out.format, self.out.width
-        kernel = config.narrow_kernel(
-            "quantize", Weight=format.kind, Scale=format.scale, kSubblock=format.subblock
-        )
+        constants: dict[str, Constant] = {
+            "Weight": format.kind,
+            "Scale": format.scale,
+            "kSubblock": format.subblock,
+            "Source": FLOAT_NAMES[self.source.dtype],
+            "kTries": len(self.stretches),
+        }
+        kernel = config.narrow_kernel("quantize", **constants)
         groups = self.out.panels * divide_up(width, format.group) * PANEL // LANES
-        sizes = {"width": width, "group": format.group, "tries": len(self.stretches)}
-        yield self.launch(kernel, groups, self.out, **sizes)
+        sizes = {"width": width, "stride": self.source.stride(0), "group": format.group}
+        sizes["panel_step"] = self.out.codes.stride(0) // self.out.codes[0].numel()
+        yield self.launch(kernel, groups, self.out, matrix=self.source, **sizes)
 
     @classmethod
-    def case(cls, build: CaseBuilder, format: Format) -> Self:
+    def case(
+        cls, build: CaseBuilder, format: Format, stored: str = "bfloat16", tries: int = 4
+    ) -> Self:
         width = 320 if format.subblock else divide_up(300, format.group) * format.group
-        source = build.normal(3, width, PANEL)
-        source[0, :, :3] = 0
+        source = build.hold(build.normal(3 * PANEL, width + 8).to(FLOATS[stored]))[:, :width]
+        source[:3] = 0
         importance = build.hold(0.1 + build.normal(width).square())
-        out = PackedWeight.empty(format, 3 * PANEL, width, build.allocate)
+        out = PackedWeight.empty(format, 6 * PANEL, width, build.allocate)[1::2]
 
         # Two step sizes may fit about equally well, so compare quantization errors and not codes.
         def error() -> torch.Tensor:
-            return ((out.dequantize() - source.mT.flatten(0, 1)).square() * importance).mean(1)
+            return ((out.dequantize() - source).square() * importance).mean(1)
 
         build.watch("each row's squared error", error, 0.1)
         build.watch("the squared error", lambda: error().mean(0, keepdim=True), 5e-3)
-        stretches = build.hold(torch.tensor([1, 0.9, 1.1, -0.9], dtype=torch.float32))
-        return cls(source=source, importance=importance, stretches=stretches, out=out)
+        stretches = build.hold(
+            torch.tensor(([1, 0.9, 1.1, -0.9] * tries)[:tries], dtype=torch.float32)
+        )
+        panels = build.allocate((source.numel(),))
+        return cls(
+            source=source, panels=panels, importance=importance, stretches=stretches, out=out
+        )
 
     def cases(self) -> Cases:
-        yield partial(self.case, format=self.out.format)
+        yield partial(
+            self.case,
+            format=self.out.format,
+            stored=FLOAT_NAMES[self.source.dtype],
+            tries=len(self.stretches),
+        )
 
 
 def _grouped(x: Tensor, size: int) -> Tensor:

@@ -7,8 +7,8 @@ weights. So a model's first load times its own matmuls, and later loads recall t
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -51,17 +51,35 @@ def fastest_config(
     trials, first = list(_trials(usual, matmuls[0])), matmuls[0]
     facts = queue.identity, usual, trials, first.weight.format, first.rounded
     path = cache_folder() / KERNELS / f"cpu-{fingerprint(facts, source_version('cpu_matmul'))}"
-    with lock(path.name):  # Ranks share the first one's result.
-        with suppress(TypeError, ValueError):
-            return replace(usual, **json.loads(read(path) or b""))
-        winners: dict[str, Any] = {}
-        with progress("Timing kernels", len(trials), "setting") as advance:
-            for trial in trials:
-                if _wins(trial, replace(usual, **winners), matmuls, record):
-                    winners[trial.setting] = trial.value
-                advance(1)
-        store(path, json.dumps(winners).encode())
+    winners = _read(path)
+    if winners is None:
+        with lock(path.name):  # Ranks share the first one's result.
+            winners = _read(path)
+            if winners is None:
+                winners = _time(usual, trials, matmuls, record, progress)
+                store(path, json.dumps(winners).encode())
     return replace(usual, **winners)
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    stored = read(path)
+    return None if stored is None else json.loads(stored)
+
+
+def _time(
+    usual: KernelConfig,
+    trials: Sequence[Trial],
+    matmuls: Sequence[Matmul],
+    record: Record,
+    progress: Progress,
+) -> dict[str, Any]:
+    winners: dict[str, Any] = {}
+    with progress("Timing kernels", len(trials), "setting") as advance:
+        for trial in trials:
+            if _wins(trial, replace(usual, **winners), matmuls, record):
+                winners[trial.setting] = trial.value
+            advance(1)
+    return winners
 
 
 def _commonest(ops: Sequence[Op]) -> list[Matmul]:

@@ -1,4 +1,4 @@
-// Quantizes float panels, symmetrically. A work-group of one sub-group takes one scale group of sixteen rows.
+// Quantizes a float matrix, symmetrically. A work-group of one sub-group takes one scale group of sixteen rows.
 // For the group, or each sub-block, it tries several steps, refits each by least squares and keeps the best.
 using Packed = Packing<Weight>;
 constexpr float kRange = kSame<Weight, nl4> ? 127 : Packed::kInteger ? Packed::kMiddle : kLargest<e4m3>;
@@ -8,10 +8,32 @@ constexpr float kPlainSubscale = 100, kSmallestScale = 0x1p-24f;
 template <int kWidth, uint64_t kLow, uint64_t kHigh>
 constexpr float level(Integer<kWidth, kLow, kHigh>, int code) { return int8_t((code < 8 ? kLow : kHigh) >> code % 8 * 8); }
 
+// The table's range is cut into sixteen cells, none of which has two boundaries between levels. So a CPU finds the
+// nearest level with two byte shuffles, in place of fifteen comparisons.
+constexpr float kCellWidth = 12.5f, kCellsStart = -106.5f;
+// For eight cells from `first` on, a byte with the lowest level that is nearest within the cell, or the next.
+constexpr uint64_t cell_levels(int first, int next) {
+  uint64_t bytes = 0;
+  for (int cell = first; cell < first + 8; ++cell) {
+    int code = 0;
+    while (cell && level(nl4(), code) + level(nl4(), code + 1) < 2 * (kCellsStart + cell * kCellWidth)) ++code;
+    bytes |= uint64_t(uint8_t(int(level(nl4(), code + next)))) << cell % 8 * 8;
+  }
+  return bytes;
+}
+template <int kNext, class>
+INLINE Floats cell_level(Words cells) {
+  return convert<float>(convert<int32_t>(shuffle_bytes<cell_levels(0, kNext), cell_levels(8, kNext)>(cells)) >> 24);
+}
+
 // The stored value nearest to x, or with kCode an integer's code.
 template <bool kCode = false, class W = Weight>
 INLINE Floats snap(Floats x) {
-  if constexpr (kSame<W, nl4>) {
+  if constexpr (kSame<W, nl4> && !kOnGpu && !kCode) {
+    const Words cells = convert<uint32_t>(convert<int32_t>(clamp(x * (1 / kCellWidth) - kCellsStart / kCellWidth, 0, 15))) << 24;
+    const Floats low = cell_level<0, W>(cells), high = cell_level<1, W>(cells);
+    return x + x > low + high ? high : low;
+  } else if constexpr (kSame<W, nl4>) {
     Floats found = kCode ? 0.f : level(W(), 0);
     UNROLL for (int code = 1; code < 16; ++code)
       found = x > (level(W(), code - 1) + level(W(), code)) / 2 ? Floats(kCode ? code : level(W(), code)) : found;
@@ -36,18 +58,20 @@ INLINE Floats extreme_of(const float* source, int count) {
 }
 
 // The step with the least weighted error. The largest weight maps to the lowest code, as more codes are negative.
-INLINE Floats best_step(const float* source, const float* importance, int count, const float* stretches, int tries) {
+INLINE Floats best_step(const float* source, const float* importance, int count, const float* stretches) {
   const Floats extreme = extreme_of(source, count), unit = reciprocal(extreme);
-  Floats step = extreme / -kRange, best = 0.f;
-  for (int attempt = 0; attempt < tries; ++attempt) {
-    Floats cross = 0.f, square = 0.f;
-    for (int k = 0; k < count; ++k) {
-      const Floats weight = load(source + k * kPanel) * unit, code = snap(weight * (-kRange * stretches[attempt]));
-      const Floats stressed = code * ((0.25f + from_bits(magnitude_bits(weight))) * importance[k]);
-      cross += stressed * weight;
-      square += stressed * code;
+  Floats crosses[kTries] = {}, squares[kTries] = {};
+  for (int k = 0; k < count; ++k) {
+    const Floats weight = load(source + k * kPanel) * unit, stress = (0.25f + from_bits(magnitude_bits(weight))) * importance[k];
+    UNROLL for (int attempt = 0; attempt < kTries; ++attempt) {
+      const Floats code = snap(weight * (-kRange * stretches[attempt])), stressed = code * stress;
+      crosses[attempt] += stressed * weight;
+      squares[attempt] += stressed * code;
     }
-    const Floats fitted = cross * reciprocal(square);
+  }
+  Floats step = extreme / -kRange, best = 0.f;
+  UNROLL_ON_GPU for (int attempt = 0; attempt < kTries; ++attempt) {
+    const Floats cross = crosses[attempt], fitted = cross * reciprocal(squares[attempt]);
     const auto better = fitted * cross > best;
     best = better ? fitted * cross : best;
     step = better ? fitted * extreme : step;
@@ -68,17 +92,23 @@ INLINE void pack(const float* source, Floats low_inverse, Floats high_inverse, u
   UNROLL for (int at = 0; at < Packed::kWordsPerBlock; ++at) store_raw(codes + at * kPanel, words[at]);
 }
 
-KERNEL(const float* source, const float* importance, const float* stretches, uint32_t* codes, Scale* scales, uint8_t* bytes,
-       int width, int group, int tries) {
+KERNEL(const Source* matrix, float* panels, const float* importance, const float* stretches, uint32_t* codes, Scale* scales,
+       uint8_t* bytes, int width, int stride, int group, int panel_step) {
   const int groups = divide_up(width, group), tile = group_id() % 2 * kLanes;
   const int64_t panel = group_id() / 2 / groups;
   const int first = group_id() / 2 % groups * group, count = lesser(group, width - first);
-  const int64_t start = panel * width + first;
-  source += start * kPanel + tile, importance += first, codes += start / 32 * Packed::kWordsPerBlock * kPanel + tile;
+  // Gate and up take alternate panels of one matrix, so their panel_step is 2.
+  const int64_t start = panel * panel_step * width + first;
+  // Each lane copies its row into the layout of panels, where the search reads it many times.
+  float* const source = panels + (panel * width + first) * kPanel + tile;
+  const auto* const rows = reinterpret_cast<const Raw<Source>*>(matrix) + (panel * kPanel + tile) * stride + first;
+  for (int k = 0; k < count; ++k)
+    store(source + k * kPanel, decode<Source>(each_lane<uint32_t>([&](int lane) { return rows[int64_t(lane) * stride + k]; })));
+  importance += first, codes += start / 32 * Packed::kWordsPerBlock * kPanel + tile;
 
-  Scale* stored = scales + int64_t(group_id() / 2) * kPanel + tile;
+  Scale* stored = scales + (panel * panel_step * groups + first / group) * kPanel + tile;
   if constexpr (kSubblock) store(stored, from_bits(magnitude_bits(extreme_of(source, count))) / (kRange * kPlainSubscale) + kSmallestScale);
-  else store(stored, best_step(source, importance, count, stretches, tries));
+  else store(stored, best_step(source, importance, count, stretches));
   const Floats scale = load(stored);
 
   constexpr int kHalves = kSubblock == 16 ? 2 : 1;
@@ -88,7 +118,7 @@ KERNEL(const float* source, const float* importance, const float* stretches, uin
       Floats subscale = 1.f;
       if constexpr (kSubblock) {
         const int at = k + half * kSubblock;
-        subscale = clamp(nearest(best_step(source + at * kPanel, importance + at, kSubblock, stretches, tries) / scale), -128, 127);
+        subscale = clamp(nearest(best_step(source + at * kPanel, importance + at, kSubblock, stretches) / scale), -128, 127);
         store_raw(bytes + (start + at) / kSubblock * kPanel + tile, convert<uint8_t>(convert<int32_t>(subscale)));
       }
       inverses[half] = reciprocal(scale * subscale);

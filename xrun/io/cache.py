@@ -92,10 +92,10 @@ def read(path: Path) -> bytes | None:
 def cached(name: str, facts: object, compute: Callable[[], object]) -> Any:
     """Cache a slow transformers call on disk, and return its result after a JSON round trip.
 
-    The key covers `facts`, the libraries' versions, and the source file that defines `compute`.
+    The key covers `facts`, the libraries' versions, and the source files beside `compute`'s.
     """
     versions = [metadata.version(each) for each in ("transformers", "tokenizers")]
-    code = Path(inspect.getfile(compute)).read_bytes()
+    code = [x.read_bytes() for x in sorted(Path(inspect.getfile(compute)).parent.glob("*.py"))]
     path = None
     with suppress(UsageError):  # Without a cache folder, the result is computed each time.
         path = cache_folder() / KERNELS / f"{name}-{fingerprint(facts, versions, code)}"
