@@ -50,8 +50,8 @@ class GgufFiles:
         return path
 
     def with_vocabulary(self, gguf_type: str) -> Path:
-        """The same tensors in a file for llama-server, which has to spell its answers."""
-        path = self._folder / f"{gguf_type}.served.gguf"
+        """The same tensors in a file that can chat: with the tokenizer and the chat template."""
+        path = self._folder / f"{gguf_type}.chat.gguf"
         if not path.exists():
             partial = path.with_suffix(f".{os.getpid()}.partial")
             try:
@@ -132,6 +132,7 @@ def add_vocabulary(checkpoint: Checkpoint, source: Path, target: Path) -> None:
     writer.add_token_types([gguf.TokenType["CONTROL" if x in added else "NORMAL"] for x in ids])
     writer.add_token_merges([" ".join(pair) for pair in layout["model"]["merges"]])
     writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     finish(writer)

@@ -1,35 +1,43 @@
-"""How long a whole warm `xrun chat` of one token takes, beside `import torch` alone."""
+"""A whole warm `xrun chat` of one token, beside `import torch` and the same call in llama.cpp."""
 
 import argparse
-import statistics
-import subprocess
-import sys
-import time
 from functools import partial
+from statistics import median
 
-from benchmarks.turns import take_turns
-from xrun.options import DEFAULT_MODEL
+from benchmarks.common import CACHE, markdown_table, positive
+from benchmarks.gguf_files import GgufFiles
+from benchmarks.rows import DEFAULT_MODEL, LARGE_MODEL
+from benchmarks.turns import ratio_with_range, take_turns
+from benchmarks.warm_shell import LLAMA_CPP, PROMPT, python
+from xrun.api import LLM
+from xrun.options import EngineOptions
 
-CHAT = ["-m", "xrun", "chat", "--quiet", "--no-stdin", "--max-tokens", "1", "Hello"]
+CHAT = ("-m", "xrun", "chat", "--quiet", "--no-stdin", "--max-tokens", 1, PROMPT)
 
 
-def seconds_of(arguments: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - start
+def seconds_of(*arguments: object) -> float:
+    return python(*arguments)[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL])
-    commands = {"import torch": ["-c", "import torch"]}
-    commands |= {model: [*CHAT, "--model", model] for model in parser.parse_args().models}
-    sides = {name: partial(seconds_of, words) for name, words in commands.items()}
-    times = take_turns(sides, 5, warm_ups=1)
-    for name, seconds in times.items():
-        ratios = [a / b for a, b in zip(seconds, times["import torch"], strict=True)]
-        spread = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        print(f"{statistics.median(seconds):6.2f} s  {spread}  {name}")
+    parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL, LARGE_MODEL])
+    parser.add_argument("--repeats", type=positive, default=5, help="turns (default: 5)")
+    options, rows = parser.parse_args(), []
+    for model in options.models:
+        path = GgufFiles(model, CACHE).with_vocabulary("Q4_K_M")
+        tokens = LLM(EngineOptions(model=str(path))).encode(PROMPT)
+        sides = {
+            "xrun": partial(seconds_of, *CHAT, "--model", path),
+            "torch": partial(seconds_of, "-c", "import torch"),
+            "llama.cpp": partial(seconds_of, "-c", LLAMA_CPP, path, 1, *tokens),
+        }
+        ours, *others = take_turns(sides, options.repeats, warm_ups=1).values()
+        ratios = (ratio_with_range(ours, theirs) for theirs in others)
+        rows.append([f"{model}, Q4_K_M", f"{median(ours):.1f} s", *ratios])
+    print(
+        markdown_table(["Model", "A whole call", "Over `import torch`", "Over llama.cpp's"], rows)
+    )
 
 
 if __name__ == "__main__":

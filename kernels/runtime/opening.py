@@ -13,6 +13,10 @@ from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.toolchain import SELECTOR, find_runtime, refuse_two_runtimes, unusable
 
 
+# Queues share a launcher, since each launcher has CPU threads of its own, which would compete.
+_launcher = cache(Launcher)
+
+
 def select_device(device: torch.device) -> torch.device:
     """Make `device` current in this thread, and return the device to create tensors on."""
     return xpu.select(device) if device.type == "xpu" else device
@@ -30,7 +34,7 @@ def open_queue(device: torch.device, for_host: bool = False) -> Queue:
 @cache
 def _open_queue(device: torch.device, for_host: bool = False) -> Queue:
     runtime = find_runtime()
-    launcher = Launcher(runtime)
+    launcher = _launcher(runtime)
     if device.type == "xpu":
         refuse_two_runtimes(Path("/proc/self/maps").read_text())
         return xpu.borrow_queue(runtime, launcher, device)

@@ -104,11 +104,12 @@ class SyclBackend(Backend):
                 self.queue.submit(item)
 
     def record(self, program: Program, as_graph: bool = True) -> "Recording":
+        results: list[object] = []
         with _OnlyViews():  # type: ignore[no-untyped-call]
-            work = self.trace(program)
+            work = self.trace(lambda run: results.append(program(run)))
         if self.owns:
             _check_ownership(work, self.owns)
-        return Recording(self.queue, work, self.config, as_graph)
+        return Recording(self.queue, work, self.config, as_graph, *results)
 
     def wait(self) -> None:
         _drain(self.queue, self._in_flight)
@@ -235,8 +236,13 @@ class Recording:
         work: Sequence[Launch | HostCall],
         config: KernelConfig,
         as_graph: bool = True,
+        result: object = None,
     ) -> None:
-        """Record `work` and build its graphs at once, so that a replay allocates no memory."""
+        """Record `work` and build its graphs at once, so that a replay allocates no memory.
+
+        Each replay returns `result`, such as the buffer of the step's logits.
+        """
+        self._result = result
         queue.load(kernels_of(work))
         self._steps: list[Callable[[], None]] = []
         segments: list[int] = []
@@ -254,9 +260,10 @@ class Recording:
                 queue.build_graph(segment)
             self._steps.append(partial(queue.replay, segment))
 
-    def __call__(self) -> None:
+    def __call__(self) -> object:
         for step in self._steps:
             step()
+        return self._result
 
 
 class _OnlyViews(TorchDispatchMode):

@@ -85,7 +85,12 @@ class Divider:
 
     def __call__(self, hits: Sequence[ExpertRun], misses: Sequence[ExpertRun]) -> None:
         own, card = self._own, self._card
+        card["weights"][:, :-1], card["weights"][:, -1] = own["weights"], 1
+        card["places"][:, -1] = self._sums if misses else -1
         card["experts"][:] = -1
+        if not hits:  # The CPU's routing stays as it is.
+            card["runs"][:], card["places"][:, :-1] = 0, -1
+            return
         for slot, first, count in hits:
             card["experts"][first : first + count] = slot
         for side, runs in ((card, hits), (own, misses)):
@@ -94,9 +99,7 @@ class Divider:
                 side["runs"][: len(runs)] = runs
         # A (token, expert) pair that this rank skips keeps index -1 for both the GPU and the CPU.
         on_card = card["experts"][own["places"]] >= 0
-        card["weights"][:, :-1], card["weights"][:, -1] = own["weights"], 1
         card["places"][:, :-1] = np.where(on_card, own["places"], -1)
-        card["places"][:, -1] = self._sums if misses else -1
         own["places"][on_card] = -1
 
 

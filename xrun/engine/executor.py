@@ -46,8 +46,7 @@ class Executor:
         self._recordings: dict[StepShape, Launchable] = {}
         self._prefills = OrderedDict[StepShape, Launchable]()  # the least recently used first
         self._uses = Counter[StepShape]()
-        # On a CPU, computing the padding of a chunk would take longer than a replay saves.
-        self.records_prefill = isinstance(backend, SyclBackend) and backend.config.is_for_gpu
+        self.pads_prefill = isinstance(backend, SyclBackend) and backend.config.is_for_gpu
         self.heartbeats = 0  # The stall watchdog restarts its timeout whenever this count grows.
         self.stopped: Callable[[], bool] = lambda: False  # A long prefill polls this.
         # A recording's finalizer holds its host calls, so they must not keep this object alive.
@@ -81,8 +80,8 @@ class Executor:
         Graph memory is budgeted only for the common decode shapes. Others replay launch lists.
         """
 
-        def step(run: Run) -> None:
-            self._program(shape, self._checking(shape, run, partial(run, self._check)))
+        def step(run: Run) -> object:
+            return self._program(shape, self._checking(shape, run, partial(run, self._check)))
 
         kept = self._prefills if shape.chunks else self._recordings
         if shape not in kept:
@@ -94,7 +93,7 @@ class Executor:
         return kept[shape]
 
     def record_usual(self, progress: Progress = silent) -> None:
-        shapes = self._usual + (self._program.short_turns() if self.records_prefill else [])
+        shapes = self._usual + (self._program.short_turns() if self.pads_prefill else [])
         with progress("Recording steps", len(shapes), "step") as advance:
             for shape in shapes:
                 self.recorded(shape)
@@ -109,7 +108,7 @@ class Executor:
         """Return `run`, extended for a long prefill to call `check` now and then between ops."""
         if shape.prompt_rows <= _SHORT_STEP:
             return run
-        is_fast = self.records_prefill and self._backend.workspace.device.type != "cpu"
+        is_fast = self.pads_prefill and self._backend.workspace.device.type != "cpu"
         period, issued = gpu_ops_a_wait(shape.prompt_rows) if is_fast else 1, count(1)
 
         def run_and_check(op: Op) -> None:

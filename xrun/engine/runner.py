@@ -123,14 +123,17 @@ class Runner:
 
     def _pads(self, batch: Batch) -> bool:
         """Whether to pad the step to a shape that can be recorded."""
-        if self.plan.enforce_eager or batch.logits_only:
+        if self.plan.enforce_eager:
             return False
         if not batch.chunks:
             return True
         limits, counts = self.program.limits, [len(span.tokens) for span in batch.chunks]
-        fits = sum(map(limits.padded_chunk, counts)) <= min(
-            limits.chunk, sum(counts) + _MOST_PADDING
-        )
+        padding = sum(map(limits.padded_chunk, counts)) - sum(counts)
         # The places of an image's embeddings are part of the ops that paste them.
         has_images = any(span.images.places for span in batch.chunks if span.images)
-        return self.executor.records_prefill and fits and not has_images
+        if has_images or not isinstance(self.backend, SyclBackend):
+            return False
+        # On a CPU, computing padding takes longer than a replay saves. Logits have no padding rows.
+        if batch.logits_only or not self.executor.pads_prefill:
+            return not (padding or batch.decoding)
+        return padding <= min(limits.chunk - sum(counts), _MOST_PADDING)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ ERROR_MARK = "xrun worker error: "  # starts the line of output that tells the p
 def main() -> None:
     import torch
     from auto_round import AutoRound
+    from auto_round.compressors import model_free
 
+    # auto-round would round each file in a new process, which takes seconds to import it again.
+    model_free.ProcessPoolExecutor = lambda max_workers, mp_context: ThreadPoolExecutor(max_workers)
     # auto-round runs the garbage collector after every layer. Freezing keeps it from scanning the
     # imported modules each time.
     gc.freeze()
