@@ -92,7 +92,8 @@ class Matmul(MatmulInputs):
         rounds_to: str | None
         if not config.is_for_gpu:
             rounds_to = "bfloat16" if form_of(self, config) == "Pairs" else None
-            yield Variant("dp4a" if self.rounded else "plain", cpu_matmul, cases, rounds_to)
+            has_dots = self.rounded and config.simd != "vector"
+            yield Variant("dp4a" if has_dots else "plain", cpu_matmul, cases, rounds_to)
             return
         if config.dpas_lanes and self.suits_gemm:
             # int8 is about as precise as bfloat16.
@@ -258,7 +259,9 @@ class Matmul(MatmulInputs):
         if self.routing:
             yield partial(self.expert_case, **alike, shared=self.shared is not None)
             return
-        for rows in counts or (*range(1, config.rows + 1), 19):
+        # A CPU takes another path for many rows.
+        many = (19,) if config.is_for_gpu else (19, 4 * config.rows + 3)
+        for rows in counts or (*range(1, config.rows + 1), *many):
             yield partial(self.case, **alike, rows=rows, prefill=rows >= config.torch_rows)
         # With 4300 columns, each sub-group sums several 32-column blocks and groups of scales.
         prefill = rows >= config.torch_rows

@@ -12,7 +12,6 @@ from xrun.kernels.runtime.launcher import Launcher, LauncherError
 from xrun.kernels.runtime.queue import Queue
 from xrun.kernels.runtime.toolchain import SELECTOR, find_runtime, refuse_two_runtimes, unusable
 
-
 # Queues share a launcher, since each launcher has CPU threads of its own, which would compete.
 _launcher = cache(Launcher)
 

@@ -125,9 +125,10 @@ def test_ci_runs_every_kernel_file_in_both_orders():
         return {x.file for choice in choices for x in kernels_of(choice.lower(Workspace(CPU)))}
 
     every = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
-    assert files(CONFIGS[0]) > {"tiled_attention"}  # This one is for CPUs alone.
-    assert files(STRICT_XE, STRICT_XE2) == every - {"tiled_attention"}
-    assert files(XE, EMULATED_XE2) == every - {"tiled_attention"}
+    for_cpus = {"tiled_attention", "cpu_matmul", "cpu_matmul_input"}
+    assert files(CONFIGS[0]) > for_cpus
+    assert files(STRICT_XE, STRICT_XE2) == every - for_cpus
+    assert files(XE, EMULATED_XE2) == every - for_cpus
 
 
 class Meddling(SyclBackend):
