@@ -55,7 +55,9 @@ struct Launch {
   std::string kinds;  // 'p' for a pointer, and 'v' for a 32-bit value
   std::vector<uint64_t> values;
 
-  void submit(sycl::queue& queue) const {
+  // `before` is the launch that was just submitted, if it is known. SYCL cannot order what it does not run itself.
+  void submit(sycl::queue& queue, const Launch* before = nullptr) const {
+    if (on_cpu && !(before && before->on_cpu)) queue.wait();
     if (on_cpu) return cpu_threads(queue).run(on_cpu, values.data(), range.get_global_range()[0]);
     ex::submit(queue, [&](sycl::handler& handler) {
       for (size_t index = 0; index < kinds.size(); ++index) {
@@ -87,7 +89,7 @@ struct Segment {
 
   void replay(sycl::queue& queue) {
     if (!graph) {
-      for (const Launch& launch : launches) launch.submit(queue);
+      for (size_t at = 0; at < launches.size(); ++at) launches[at].submit(queue, at ? &launches[at - 1] : nullptr);
       return;
     }
     if (replays == kReplaysPerGraph) build_graph(queue);
@@ -219,10 +221,11 @@ const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kern
 
 const char* xrun_new_segment(Segment** segment) { return guarded([&] { *segment = new Segment; }); }
 
-// On a device without graphs, the segment stays a loop of launches.
+// On a device without graphs, and with a CPU's kernels, the segment stays a loop of launches.
 const char* xrun_build_graph(sycl::queue* queue, Segment* segment) {
   return guarded(queue, [&] {
-    if (queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph)) segment->build_graph(*queue);
+    const bool is_for_cpu = segment->launches.front().on_cpu;
+    if (!is_for_cpu && queue->get_device().has(sycl::aspect::ext_oneapi_limited_graph)) segment->build_graph(*queue);
   });
 }
 

@@ -34,7 +34,7 @@ Replay = Callable[[], float]  # runs some ops, and returns their seconds
 Record = Callable[[KernelConfig, Sequence[Op]], Replay]
 
 
-class Trial(NamedTuple):
+class _Candidate(NamedTuple):
     setting: str  # a field of KernelConfig
     value: int
     rows: int
@@ -68,7 +68,7 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 def _time(
     usual: KernelConfig,
-    trials: Sequence[Trial],
+    trials: Sequence[_Candidate],
     matmuls: Sequence[Matmul],
     record: Record,
     progress: Progress,
@@ -92,16 +92,18 @@ def _commonest(ops: Sequence[Op]) -> list[Matmul]:
     return max(lists, key=lambda each: sum(op.weight.nbytes for op in each), default=[])
 
 
-def _trials(usual: KernelConfig, op: Matmul) -> Iterator[Trial]:
-    yield Trial("prefetch_pages", 8 if usual.prefetch_pages == 1 else 1, 1, 0.97)
+def _trials(usual: KernelConfig, op: Matmul) -> Iterator[_Candidate]:
+    yield _Candidate("prefetch_pages", 8 if usual.prefetch_pages == 1 else 1, 1, 0.97)
     if op.weight.format.kind == op.dtype == "bfloat16" and "avx512_bf16" in cpu_flags():
         # This one changes results, so only a gain that noise cannot imitate counts.
-        yield Trial("bfloat16_dots", True, _PREFILL_ROWS, 0.8)
+        yield _Candidate("bfloat16_dots", True, _PREFILL_ROWS, 0.8)
     # More rows hide more latency, and leave fewer registers for decoding the weights.
-    yield Trial("rows", 12 if usual.simd == "vnni" else 6, _PREFILL_ROWS, 0.95)
+    yield _Candidate("rows", 12 if usual.simd == "vnni" else 6, _PREFILL_ROWS, 0.95)
 
 
-def _wins(trial: Trial, config: KernelConfig, matmuls: Sequence[Matmul], record: Record) -> bool:
+def _wins(
+    trial: _Candidate, config: KernelConfig, matmuls: Sequence[Matmul], record: Record
+) -> bool:
     ops = list(_timed_ops(matmuls, trial.rows))
     changed: dict[str, Any] = {trial.setting: trial.value}
     replays = record(config, ops), record(replace(config, **changed), ops)

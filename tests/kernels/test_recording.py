@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from xrun.kernels import ops
-from xrun.kernels.config import cpu_configs
+from xrun.kernels.config import XE, cpu_configs
 from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.op import HostCall, Op
 from xrun.kernels.runtime.memory import Workspace
@@ -48,7 +48,11 @@ def test_host_calls_run_in_order_between_segments(as_graph):
 
 
 def test_a_graph_survives_being_rebuilt():
-    total, one, runner = torch.zeros(1, 32), torch.ones(1, 32), backend(as_graph=True)
+    total, one, runner = (
+        torch.zeros(1, 32),
+        torch.ones(1, 32),
+        SyclBackend(open_queue(CPU), XE, Workspace(CPU)),
+    )
     replay = runner.record(lambda run: run(add(total, one)))
     for _ in range(4100):
         replay()

@@ -84,9 +84,7 @@ def test_a_fault_in_one_body_of_a_matmul_is_found(fresh, monkeypatch, rows):
     def submit_wrongly(self, launch, segment=None):
         given = launch.arguments
         is_fast = launch.kernel.file == "cpu_matmul" and launch.kernel.simd == USUAL.simd
-        if is_fast and rows == (
-            given["rows"] if given["runs"] is None else "routed"
-        ):
+        if is_fast and rows == (given["rows"] if given["runs"] is None else "routed"):
             launch = launch._replace(arguments=given | {"group_blocks": 2})
         submit(self, launch, segment)
 
