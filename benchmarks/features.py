@@ -39,7 +39,7 @@ class Size(NamedTuple):
 FEATURES = ("schema", "tools", "logprobs", "prompt-logprobs", "drafts", "windows", "host-experts")
 FEATURES += ("tables", "eval", "quantize")
 INCOMPLETE = 5  # the exit code of an answer that ends before its schema does
-SIZES = {"small": Size(150, 32, 4, SMALL_MODEL), "large": Size(4000, 256, 200, DEFAULT_MODEL)}
+SIZES = {"small": Size(150, 32, 4, SMALL_MODEL), "large": Size(3000, 128, 100, DEFAULT_MODEL)}
 # No answer is long enough to close this list, so every side generates as many tokens.
 ITEM = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 ITEMS = {"type": "array", "items": ITEM, "minItems": 200}
