@@ -69,7 +69,7 @@ class KernelConfig:
 
 VNNI = KernelConfig(name="cpu-vnni", simd="vnni", rows=8, tiles=2, queries=8, groups=16)
 AVX2 = KernelConfig(name="cpu-avx2", simd="avx2", rows=4, tiles=1, queries=4, groups=16)
-# Core and Core Ultra processors have VNNI's byte dot products, but only on AVX2's registers.
+# Core Ultra, and Core from the 12th generation, have VNNI's dot products on AVX2's registers.
 AVX_VNNI = replace(AVX2, name="cpu-avx-vnni", simd="avx_vnni")
 PLAIN_CPU = KernelConfig(name="cpu", simd="vector", rows=2, tiles=1, queries=4, groups=16)
 # The fallback config for an op that a GPU computes wrongly: few registers, no split-K, no oneDNN.

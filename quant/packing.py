@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.layouts.operand import divide_up
-from xrun.kernels.layouts.packed import FLOATS, PANEL, PackedWeight
+from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, PackedWeight
 from xrun.kernels.ops import Quantize
 from xrun.kernels.runtime.backend import Backend
 from xrun.kernels.runtime.memory import Workspace
@@ -121,6 +121,8 @@ def _quantize(values: Tensor, out: PackedWeight, work: Quantizing, gains: Tensor
     # Weights that are offloaded to the host are also quantized on the model's device.
     backend, device = work.backend, work.scratch.device
     panels = work.scratch.take("panels", values.numel())
+    if values.dtype not in FLOAT_NAMES:
+        values = values.float()
     if values.device != device:
         values = staged(values, panels).to(device)
     is_elsewhere = out.codes.device != device

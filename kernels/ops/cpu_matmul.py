@@ -11,7 +11,7 @@ from xrun.kernels.runtime.memory import Workspace
 # The words in a block of input, for each form of sycl/cpu_dots.hpp.
 _WORDS = {"Singles": 32, "Pairs": 16, "Quads": 8, "Narrow": 8, "Shorts": 16}
 _GROUP_BYTES = 1 << 20  # the most input bytes of a work-group, so that they stay in a cache
-_GROUP_ROWS = 256
+_GROUP_ROWS = 256  # kMostRows in sycl/cpu_matmul.cpp
 
 
 def form_of(op: MatmulInputs, config: KernelConfig) -> str:
@@ -51,7 +51,8 @@ def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> 
         kTiles=config.tiles,
     )
     fitting = min(max(_GROUP_BYTES // (4 * blocks * words), 1), _GROUP_ROWS)
-    group_rows = round_up(divide_up(rows, divide_up(rows, fitting)), config.rows)
+    even = round_up(divide_up(rows, divide_up(rows, fitting)), config.rows)
+    group_rows = min(even, _GROUP_ROWS)
     yield op.launch_by_panel(
         kernel,
         group_rows,

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -16,7 +17,10 @@ class CpuThreads {
  public:
   // The thread that calls `run` is one of the `count`. The others never end, so this object must not either.
   explicit CpuThreads(int count) : count_(count), shares_(count) {
-    for (int own = 1; own < count; ++own) std::thread([this, own] { serve(own); }).detach();
+    try {
+      for (int own = 1; own < count; ++own) std::thread([this, own] { serve(own); }).detach();
+    } catch (const std::system_error&) {  // Under a limit on threads, those that started take the others' shares.
+    }
   }
 
   void run(CpuKernel kernel, const uint64_t* arguments, int64_t groups) {

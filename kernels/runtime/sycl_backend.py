@@ -125,8 +125,10 @@ class SyclBackend(Backend):
         replay = backend.record(lambda run: list(map(run, ops)), as_graph=False)
         return backend.time_replay(replay, _TIMED_REPLAYS)
 
-    def _timed_replay(self, config: KernelConfig, ops: Sequence[Op]) -> Callable[[], float]:
+    def _timed_replay(self, config: KernelConfig, ops: Sequence[Op]) -> Callable[[], float] | None:
         backend = SyclBackend(self.queue, config, Workspace(self.queue.device))
+        if self._fault(backend.choose(ops[0])):
+            return None
         return partial(backend.time_replay, backend.record(lambda run: list(map(run, ops))), 1)
 
     def _first_failure(self, ops: Sequence[Op], progress: Progress) -> tuple[Choice, str] | None:

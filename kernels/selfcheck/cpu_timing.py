@@ -5,6 +5,7 @@ weights. So a model's first load times its own matmuls, and later loads recall t
 """
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,9 +19,9 @@ from xrun.kernels.config import KernelConfig, cpu_flags
 from xrun.kernels.layouts.packed import PANEL
 from xrun.kernels.op import Op
 from xrun.kernels.ops import Matmul
-from xrun.kernels.runtime.kernel import source_version
 from xrun.kernels.runtime.memory import CPU
 from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.runtime.variants import choose
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.progress import Progress
 
@@ -31,7 +32,8 @@ _PREFILL_ROWS, _PREFILL_PANELS = 96, 128
 _TURNS = 5
 
 Replay = Callable[[], float]  # runs some ops, and returns their seconds
-Record = Callable[[KernelConfig, Sequence[Op]], Replay]
+# Gives None if the kernel does not build, or fails its check.
+Record = Callable[[KernelConfig, Sequence[Op]], Replay | None]
 
 
 class _Candidate(NamedTuple):
@@ -49,8 +51,9 @@ def fastest_config(
     if sum(op.weight.nbytes for op in matmuls) < _FEWEST_BYTES:
         return usual
     trials, first = list(_trials(usual, matmuls[0])), matmuls[0]
-    facts = queue.identity, usual, trials, first.weight.format, first.rounded
-    path = cache_folder() / KERNELS / f"cpu-{fingerprint(facts, source_version('cpu_matmul'))}"
+    kernels = [kernel.name for kernel in choose(first, usual).kernels()]
+    facts = queue.identity, len(os.sched_getaffinity(0)), usual, trials, kernels
+    path = cache_folder() / KERNELS / f"cpu-{fingerprint(facts)}"
     winners = _read(path)
     if winners is None:
         with lock(path.name):  # Ranks share the first one's result.
@@ -95,7 +98,8 @@ def _commonest(ops: Sequence[Op]) -> list[Matmul]:
 def _trials(usual: KernelConfig, op: Matmul) -> Iterator[_Candidate]:
     yield _Candidate("prefetch_pages", 8 if usual.prefetch_pages == 1 else 1, 1, 0.97)
     if op.weight.format.kind == op.dtype == "bfloat16" and "avx512_bf16" in cpu_flags():
-        # This one changes results, so only a gain that noise cannot imitate counts.
+        # This one changes results. By the cores' published rates it halves the time or gains
+        # nothing, so the threshold lies where noise cannot decide.
         yield _Candidate("bfloat16_dots", True, _PREFILL_ROWS, 0.8)
     # More rows hide more latency, and leave fewer registers for decoding the weights.
     yield _Candidate("rows", 12 if usual.simd == "vnni" else 6, _PREFILL_ROWS, 0.95)
@@ -106,9 +110,11 @@ def _wins(
 ) -> bool:
     ops = list(_timed_ops(matmuls, trial.rows))
     changed: dict[str, Any] = {trial.setting: trial.value}
-    replays = record(config, ops), record(replace(config, **changed), ops)
+    present, candidate = record(config, ops), record(replace(config, **changed), ops)
+    if not (present and candidate):
+        return False
     # Memory bandwidth drifts, so the two take turns.
-    ratios = sorted(replays[1]() / replays[0]() for _ in range(_TURNS))
+    ratios = sorted(candidate() / present() for _ in range(_TURNS))
     return ratios[_TURNS // 2] <= trial.must_take
 
 

@@ -130,3 +130,23 @@ def test_a_real_timing_leaves_the_weights_alone(monkeypatch):
     )
     assert "Timing kernels" in labels
     assert product(backend.config, op).equal(before)
+
+
+def test_a_candidate_that_is_wrong_cannot_win(monkeypatch):
+    monkeypatch.setattr(cpu_timing, "_FEWEST_BYTES", 1)
+    monkeypatch.setattr(cpu_timing, "_read", lambda path: None)
+    monkeypatch.setattr(cpu_timing, "store", lambda path, content: None)
+    monkeypatch.setattr(SyclBackend, "time_replay", lambda self, *_: 1 / self.config.rows)
+    op, fault = case(Q4_K, 3)(CaseBuilder(CPU)), SyclBackend._fault
+    for is_wrong, rows in ((False, TALL.rows), (True, USUAL.rows)):
+        if is_wrong:
+            monkeypatch.setattr(
+                SyclBackend,
+                "_fault",
+                lambda self, x, *more: (
+                    "is wrong" if x.config.rows == TALL.rows else fault(self, x, *more)
+                ),
+            )
+        backend = SyclBackend(open_queue(CPU), USUAL, Workspace(CPU))
+        backend.prepare([lambda run: run(op)])
+        assert backend.config.rows == rows
