@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.mailbox import SharedMemory
 from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.layouts.packed import SCALES
 from xrun.kernels.runtime.kernel import Kernel
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
-Argument = Tensor | Operand | int | float | None
+Argument = Tensor | Operand | SharedMemory | int | float | None
 
 _OPERAND_KINDS = (torch.float32, torch.bfloat16, torch.float16)
 # The tensor dtype for each C pointer type. Other pointers take int32, as do structs' 32-bit fields.
@@ -56,6 +57,8 @@ class Launch(NamedTuple):
                     words.append(int.from_bytes(struct.pack("<f", value), "little"))
                 case Tensor() if _fits(value, kind, device):
                     words.append(pointer_to(value))
+                case SharedMemory() if kind == "uint32_t*":
+                    words.append(value.address)
                 case _:
                     if isinstance(value, Tensor):
                         value = f"{value.dtype} on {value.device} with strides {value.stride()}"

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from xrun.checkpoint.gguf.mapping import GgufMapping
 from xrun.kernels import ops
-from xrun.kernels.layouts.operand import Operand
+from xrun.kernels.layouts.operand import Operand, round_up
 from xrun.models.cache import Stateful
 from xrun.models.config import Config
 from xrun.models.drafters.mtp import MtpNetwork
@@ -62,6 +63,11 @@ class Decoder:
 
         head_name = loader.pick("", "lm_head", "language_model.lm_head")
         self.own_tokens = loader.shard.columns(config.vocabulary)
+        self._token_edges = loader.shard.column_edges(config.vocabulary)
+        if loader.shard.size > 1:
+            self._edges_on_device = loader.constant(
+                torch.tensor(self._token_edges, dtype=torch.int32)
+            )
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
         table = LinearSpec(f"{self.prefix}.embed_tokens", *size, role="embedding", own_rows=own)
         # A stored output head is used even if the config ties it to the embedding.
@@ -170,6 +176,22 @@ class Decoder:
         if self.logits_cap:
             step.run(ops.SoftCap(x=out, cap=self.logits_cap))
         return head.split(out)[0]
+
+    def gathered(self, step: Step, logits: Tensor) -> Tensor:
+        """All ranks' logits side by side. With them, each rank samples as a single rank would."""
+        if step.group.size == 1:
+            return logits
+        out = step.workspace.take("all logits", len(logits), round_up(self.vocabulary))
+        step.run(
+            ops.AllGather(
+                group=step.group,
+                part=logits,
+                edges=self._token_edges,
+                edges_on_device=self._edges_on_device,
+                out=out,
+            )
+        )
+        return out[:, : self.vocabulary]
 
 
 def _text_model_prefix(loader: Loader) -> str:

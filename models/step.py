@@ -69,8 +69,8 @@ class Step:
             return x
         return Operand(x.values.view(-1).view(FLOATS[dense])[: x.values.numel()].view(rows, -1))
 
-    def summed(self, share: Tensor) -> Tensor:
+    def summed(self, share: Tensor, is_exact: bool = False) -> Tensor:
         """All-reduce this rank's partial sum, in place."""
         if self.group.size > 1:
-            self.run(AllReduce(self.group, share))
+            self.run(AllReduce(group=self.group, tensor=share, is_exact=is_exact))
         return share

@@ -1,4 +1,7 @@
-"""Splits layers among tensor-parallel ranks. A lower rank never holds less than a higher one."""
+"""Splits layers among tensor-parallel ranks, in proportion to each rank's share."""
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 from xrun.kernels.layouts.operand import BLOCK, divide_up
 
@@ -8,39 +11,47 @@ _WORTH_ALIGNING = 1.03
 
 
 class Shard:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, shares: Sequence[int] = ()) -> None:
+        """Without `shares` they are equal, and a lower rank never holds less than a higher one."""
         self.rank, self.size = rank, size
+        self._shares = shares or [1] * size
         self.most_ranks = 1 << 30  # the most ranks that every layer so far could be split among
 
     def items(self, count: int) -> range:
         self.most_ranks = min(self.most_ranks, count)
-        return _share(count, self.rank, self.size)
+        return _split(count, self._shares)[self.rank]
 
     def columns(self, width: int) -> range:
-        """This rank's columns: multiples of 32, and whole quantization groups if still balanced."""
+        return range(*self.column_edges(width)[self.rank : self.rank + 2])
+
+    def column_edges(self, width: int) -> list[int]:
+        """Each rank's first column, and then the width.
+
+        They are multiples of 32, and of whole quantization groups if the ranks stay balanced.
+        """
         self.most_ranks = min(self.most_ranks, divide_up(width, BLOCK))
 
-        def largest(unit: int) -> int:
-            return divide_up(divide_up(width, unit), self.size) * unit
+        def heaviest(unit: int) -> float:
+            parts = zip(_split(divide_up(width, unit), self._shares), self._shares, strict=True)
+            return max(len(units) * unit / share for units, share in parts)
 
-        limit = _WORTH_ALIGNING * largest(BLOCK)
-        aligned = (x for x in (128, 64) if width >= x * self.size and largest(x) <= limit)
+        limit = _WORTH_ALIGNING * heaviest(BLOCK)
+        aligned = (x for x in (128, 64) if width >= x * self.size and heaviest(x) <= limit)
         unit = next(aligned, BLOCK)
-        units = _share(divide_up(width, unit), self.rank, self.size)
-        return range(units.start * unit, min(units.stop * unit, width))
+        return [*(x.start * unit for x in _split(divide_up(width, unit), self._shares)), width]
 
     def heads(self, shared: int, heads: int) -> tuple[range, range]:
         """This rank's KV heads and query heads. KV heads are replicated if ranks outnumber them."""
         self.most_ranks = min(self.most_ranks, heads)
         each = heads // shared
         if self.size <= shared:
-            own = _share(shared, self.rank, self.size)
+            own = _split(shared, self._shares)[self.rank]
             return own, scaled(own, each)
         # Count ranks from the end, so that the first KV head gets the fewest ranks.
-        from_end = self.size - 1 - self.rank
-        index = next(n for n in range(shared) if from_end in _share(self.size, n, shared))
-        team, head = _share(self.size, index, shared), shared - 1 - index
-        own = _share(each, team[-1] - from_end, len(team))
+        ends = _split(self.size, [1] * shared)
+        teams = [range(self.size - x.stop, self.size - x.start) for x in reversed(ends)]
+        head, team = next((head, x) for head, x in enumerate(teams) if self.rank in x)
+        own = _split(each, self._shares[team.start : team.stop])[self.rank - team.start]
         return range(head, head + 1), scaled(own, 1, head * each)
 
 
@@ -49,7 +60,15 @@ def scaled(items: range, size: int, first: int = 0) -> range:
     return range(first + items.start * size, first + items.stop * size)
 
 
-def _share(count: int, index: int, shares: int) -> range:
-    least, extra = divmod(count, shares)
-    start = index * least + min(index, extra)
-    return range(start, start + least + (index < extra))
+def _split(count: int, shares: Sequence[int]) -> list[range]:
+    """Consecutive ranges of `count` items. Each has one at least, if there are enough."""
+    least = int(count >= len(shares))
+    sizes = [max(count * share // sum(shares), least) for share in shares]
+    places = range(len(shares))
+    while sum(sizes) < count:  # The next item goes where it weighs least, or to the lower rank.
+        sizes[min(places, key=lambda at: (sizes[at] + 1) / shares[at])] += 1
+    while sum(sizes) > count:
+        sizes[
+            max((at for at in places if sizes[at] > 1), key=lambda at: sizes[at] / shares[at])
+        ] -= 1
+    return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]

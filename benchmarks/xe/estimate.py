@@ -70,6 +70,7 @@ class Demand:
     exposed_trips: int = 0  # memory round trips outside the loops, which nothing overlaps
     local_bytes: int = 0  # shared local memory of a work-group
     registers: int = 128  # registers of a thread
+    peer_bytes: float = 0  # that the launch writes into other cards' memory
     launches: int = 1  # launches that the figures above are summed over
 
     def resident_groups(self, card: Card) -> float:
@@ -97,12 +98,14 @@ class Demand:
             "latency": max(trips, self.launches) * case.latency_s,
             "matrix": self.flops / (min(rate, self.most_flops) * card.matrix_share),
             "L1": sum(x.l1_accesses for x in self.passes) * instruction_s / cores,
+            "bus": self.peer_bytes / PEER_BYTES_PER_S,
             "L2": self.l2_bytes / L2_BYTES * instruction_s / cores,
         }
 
     def seconds(self, case: Case, card: Card = B70) -> float:
         besides = self.exposed_trips * case.latency_s + self.launches * case.gap_s
-        return max(self.limits(case, card).values()) + besides
+        seconds = max(self.limits(case, card).values()) + besides
+        return max(seconds, case.small_sum_s) if self.peer_bytes else seconds
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Case(NamedTuple):
     flops: float  # of torch's matmul in 16 bits, and the most of any kernel
     torch_attention_flops: float
     all_reduce_s: float  # for each message that the host sums between cards
+    small_sum_s: float  # the least time of a launch that sends to other cards, until it arrives
     wait_s: float  # for the host to learn that the card is done, or for a small blocking copy
     eager_launch_s: float  # the host's time for a launch that was not recorded
     loop_launch_s: float  # the host's time for a launch that is replayed in a loop
@@ -63,6 +64,7 @@ CASES = {
         flops=140e12,
         torch_attention_flops=90e12,
         all_reduce_s=45e-6,
+        small_sum_s=3.5e-6,
         wait_s=10e-6,
         eager_launch_s=40e-6,
         loop_launch_s=5e-6,
@@ -76,6 +78,7 @@ CASES = {
         flops=125e12,
         torch_attention_flops=50e12,
         all_reduce_s=120e-6,
+        small_sum_s=8e-6,
         wait_s=30e-6,
         eager_launch_s=60e-6,
         loop_launch_s=10e-6,

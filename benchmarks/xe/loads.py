@@ -31,6 +31,7 @@ class Setup(NamedTuple):
     drafter: str = "ngram"  # n-gram drafts cost the GPU nothing
     card: Card = B70
     ranks: int = 1
+    through_xccl: bool = False  # as when the all-reduce kernel fails its check
     host_layers: int | None = 0  # None leaves it to the plan.
     kv_cache_dtype: str = "auto"
 
@@ -76,8 +77,8 @@ def trace(folder: Path, quantization: str, work: Work) -> Step:
     )
     sketch, summed = Sketch(plan, open_model(str(folder))), list[Tensor]()
     program = sketch.program
-    program.group = Group(0, work.setup.ranks, summed.append)
-    program.inputs.host["filters"][:] = 1  # With top-k and top-p, ranks exchange the most.
+    if work.setup.through_xccl:
+        program.group = Group(0, work.setup.ranks, summed.append)
     if work.prompt_rows:
         first = StepShape(0, 0, (program.chunk(work.context, work.rows, padded=True),))
         program.inputs.host["spans"][0] = 0, work.context, work.rows, 0  # for the calls to torch
@@ -166,6 +167,8 @@ WORKS = (
     _streams(_DENSE, 64, 512),
     *(_decode(_DENSE, f"decode-tp{ranks}", ranks=ranks) for ranks in (2, 4)),
     *(_prefill(_DENSE, f"prefill-tp{ranks}", ranks=ranks) for ranks in (2, 4)),
+    _decode(_DENSE, "dflash-16-tp2", drafts=15, drafter="dflash", ranks=2),
+    _decode(_DENSE, "decode-tp2-xccl", ranks=2, through_xccl=True),
     _decode(_MIX),
     _prefill(_MIX),
     _turn(_MIX, 200),

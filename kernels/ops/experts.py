@@ -102,6 +102,11 @@ class Route(Op):
             yield partial(case, normalize=self.normalize, held=held, ranges=ranges)
 
 
+# The arguments of sycl/mixture.hpp, for a launch that mixes no experts.
+NO_MIXTURE: dict[str, Argument] = {"gate_stride": 0}
+NO_MIXTURE |= dict.fromkeys(("results", "weights", "places", "shared", "shared_gate"))
+
+
 class Combine(Op):
     """out = the weighted sum of each row's expert outputs + sigmoid(shared_gate) × shared"""
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.op import HostCall, Op, Work
-from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
 
 
@@ -24,17 +23,6 @@ class HostWork(Op, kw_only=False):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         yield HostCall(self.name, self.call)
-
-
-class AllReduce(Op, kw_only=False):
-    group: Group
-    tensor: Tensor
-
-    def reference(self) -> None:
-        self.group.all_reduce(self.tensor)
-
-    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        yield HostCall("all-reduce", self.reference)
 
 
 class HostLookup(Op):

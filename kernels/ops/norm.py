@@ -8,21 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.mailbox import MailboxShape
 from xrun.kernels.layouts.operand import Operand, divide_up, round_up
 from xrun.kernels.op import Argument, Cases, Op, Work, grid, row_stride
-from xrun.kernels.ops.experts import Combine
+from xrun.kernels.ops.collectives import AllReduce
+from xrun.kernels.ops.experts import NO_MIXTURE, Combine
+from xrun.kernels.runtime.kernel import Constant
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
-_NO_MIXTURE: dict[str, Argument] = {"gate_stride": 0}
-_NO_MIXTURE |= dict.fromkeys(("results", "weights", "places", "shared", "shared_gate"))
+_NO_MAILBOX: dict[str, Argument] = {"inbox": None, "state": None}
+_NO_MAILBOX |= dict.fromkeys(("rank", "words", "polls", "is_relayed"), 0)
 
 
 class Norm(Op):
     """residual += update, then out = rmsnorm(residual) × weight."""
 
     residual: Tensor  # [rows, padded width]
-    update: Tensor | Combine | None  # A Combine has not run, and its `out` may stay unwritten.
+    # An op here has not run, and its result may stay unwritten. An AllReduce needs mailboxes.
+    update: Tensor | Combine | AllReduce | None
     weight: Tensor  # [padded width]
     out: Operand
     width: int
@@ -33,6 +37,7 @@ class Norm(Op):
     CASES = grid() + grid(width=20, rounded=False, update=False) + grid(width=5000)
     CASES += grid(gain=True) + grid(width=5000, normed=True, gain=True)
     CASES += grid(width=1100, choices=3)
+    CASES += grid(ranks=3, rows=[3, 40], wire="bfloat16") + grid(ranks=2, choices=3)
 
     @property
     def is_plain(self) -> bool:
@@ -40,10 +45,10 @@ class Norm(Op):
 
     def reference_update(self) -> Tensor:
         assert self.update is not None
-        if not isinstance(self.update, Combine):
+        if isinstance(self.update, Tensor):
             return self.update
         self.update.reference()
-        return self.update.out
+        return self.update.out if isinstance(self.update, Combine) else self.update.tensor
 
     def reference(self) -> None:
         if self.update is not None:
@@ -56,16 +61,26 @@ class Norm(Op):
         self.out.write(_normed(self.residual, self.width, self.epsilon) * self.weight)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
-        choices, given = self._choices, _NO_MIXTURE
-        if isinstance(self.update, Combine):
-            given = self.update.arguments | {"update": None}
-        mixing = {"kMixed": choices > 0, "kChoices": choices or 1}
-        kernel = config.wide_kernel("norm", kPlain=self.is_plain, **mixing)
+        update, given = self.update, NO_MIXTURE | _NO_MAILBOX
+        constants: dict[str, Constant] = {
+            "kMixed": False,
+            "kChoices": 1,
+            "kRanks": 1,
+            "Wire": "float32",
+        }
+        if isinstance(update, Combine):
+            given |= update.arguments | {"update": None}
+            constants |= {"kMixed": True, "kChoices": update.choices}
+        elif isinstance(update, AllReduce):
+            transfer = update.transfer
+            (rows,) = transfer.rounds
+            assert len(rows) == self.out.rows, "A mailbox's slot holds a whole row."
+            yield from transfer.sends(update, config, update.part, rows)
+            known = transfer.mailboxes.arguments | {"is_relayed": transfer.is_relayed}
+            given |= {name: known[name] for name in _NO_MAILBOX} | {"update": None}
+            constants |= transfer.constants
+        kernel = config.wide_kernel("norm", kPlain=self.is_plain, **constants)
         yield self.launch(kernel, self.out.rows, **given)
-
-    @property
-    def _choices(self) -> int:
-        return self.update.choices if isinstance(self.update, Combine) else 0
 
     @classmethod
     def case(
@@ -78,9 +93,16 @@ class Norm(Op):
         gain: bool = False,
         rows: int = 3,
         choices: int = 0,
+        ranks: int = 1,
+        wire: str = "float32",
     ) -> Self:
-        added: Tensor | Combine | None = build.padded(rows, width).mul_(3) if update else None
-        if choices:
+        added: Tensor | Combine | AllReduce | None
+        added = build.padded(rows, width).mul_(3) if update else None
+        if ranks > 1:
+            width, shape = round_up(width), MailboxShape.of(ranks, rows, width, wire)
+            added = AllReduce.inputs_case(build, ranks, rows, width, wire, choices, shape)
+            rows = len(added.tensor)
+        elif choices:
             added = Combine.inputs_case(build, choices, round_up(width))
             rows = len(added.out)
         return cls(
@@ -95,14 +117,18 @@ class Norm(Op):
         )
 
     def cases(self) -> Cases:
+        mixture = self.update.mixture if isinstance(self.update, AllReduce) else self.update
         case = partial(
             self.case,
             rounded=self.out.codes is not None,
             update=self.update is not None,
             normed=self.update_weight is not None,
             gain=self.gain is not None,
-            choices=self._choices,
+            choices=mixture.choices if isinstance(mixture, Combine) else 0,
         )
+        if isinstance(self.update, AllReduce):
+            case = partial(case, ranks=self.update.group.size, wire=self.update.transfer.dtype)
+            yield partial(case, rows=40)
         yield case
         # Rows this wide fill all the 32-value blocks that a sub-group loads at once.
         yield partial(case, width=5000)

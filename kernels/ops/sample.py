@@ -1,7 +1,6 @@
 """The sampler: biases, penalties, masks, temperature, top-k, top-p, min-p and Gumbel-max."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -13,8 +12,7 @@ from torch import Tensor
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.layouts.spans import Spans
-from xrun.kernels.op import Argument, Cases, HostCall, Op, Work, grid, row_stride
-from xrun.kernels.runtime.group import ALONE, Group
+from xrun.kernels.op import Argument, Cases, Op, Work, grid, row_stride
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 from xrun.sampling import BANNED, MOST_BIASES, NOT_FINITE, Sampling
@@ -36,6 +34,7 @@ BIASES_WORDS = BIASES.itemsize // 4
 _COLDEST = 1e-5  # Temperatures below this are treated as greedy, since the logits would overflow.
 _BINS = 2048
 _PASSES = 3  # how many of sample.cpp's first stages read the whole vocabulary
+_LAST_STAGE = 10
 _LEAST_SHARE = 512  # the fewest vocabulary entries that are worth a work-group of their own
 _WORD = 0xFFFFFFFF
 SAMPLINGS = (
@@ -72,36 +71,10 @@ def encode_biases(
     return np.concatenate([head, np.array(entries, _BIAS).view(np.int32)])
 
 
-def filters_of(settings: NDArray[np.int32]) -> tuple[bool, bool]:
-    """Whether a sequence's encoded sampling settings use top-k, and whether they use top-p."""
-    own = settings.view(SETTINGS)[0]
-    return own["temperature"] > 0 and own["top_k"] > 0, own["temperature"] > 0 and own["top_p"] < 1
-
-
-@dataclass(frozen=True)
-class Split:
-    """Describes logits whose vocabulary is sharded over tensor-parallel ranks.
-
-    The ranks find the thresholds of top-k and top-p together, a few bits at a time, and never
-    gather the logits.
-    """
-
-    group: Group
-    first_token: int
-    filters: NDArray[np.int32]  # on the host: whether any row of this step uses top-k, and top-p
-
-    def reduce(self, tensor: Tensor, users: slice | None = None) -> None:
-        """All-reduce a tensor, unless no row uses the filters (top-k, top-p) in `users`."""
-        if users is None or self.filters[users].any():
-            floats = tensor.float()
-            self.group.all_reduce(floats)
-            tensor.copy_(floats)
-
-
 class Sample(Op):
     """Samples each row's next token, and adds the row's input token to its sequence's history."""
 
-    logits: Tensor  # [rows, this rank's vocabulary]; in memory, rows are padded to a multiple of 32
+    logits: Tensor  # [rows, vocabulary]; in memory, rows are padded to a multiple of 32
     vocabulary: int  # the whole vocabulary's size, which may exceed the width of a drafter's logits
     spans: Spans
     tokens: Tensor  # int32 [rows]
@@ -112,14 +85,11 @@ class Sample(Op):
     masks: Tensor | None = None  # int32 [rows, words]: a bit for each token that is allowed
     greedy: Tensor | None = None  # int32 [rows]: whether to skip temperature and penalties
     biases: Tensor | None = None  # int32 [slots, BIASES_WORDS]
-    split: Split | None = None
 
-    CASES = grid(vocabulary=[1003, 13], split=[False, True])
+    CASES = grid(vocabulary=[1003, 13])
 
     def reference(self) -> None:
-        logits, split = self.logits, self.split
-        if split:
-            logits = split.group.join_columns(logits, split.first_token, self.vocabulary)
+        logits = self.logits
         for slot, start, rows in self.spans:
             settings = self.settings[slot].cpu().numpy().view(SETTINGS)[0]
             for position, row in enumerate(range(rows.start, rows.stop), start):
@@ -147,15 +117,14 @@ class Sample(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         (rows, count), stride = self.logits.shape, self.logits.stride(0)
-        group = self.split.group if self.split else ALONE
         kernel = config.wide_kernel("sample", kMostBiases=MOST_BIASES)
-        shares = 1
-        if config.is_for_gpu:  # `shares`, the work-groups per row, must match on all ranks.
-            most = divide_up(self.vocabulary // group.size, _LEAST_SHARE)
+        shares = 1  # the work-groups of a row
+        if config.is_for_gpu:
+            most = divide_up(self.vocabulary, _LEAST_SHARE)
             busy = config.groups * config.subgroups // (kernel.subgroups * rows)
             shares = max(min(busy, most, 64), 1)
         integers = partial(workspace.take, dtype=torch.int32)
-        peaks, masses, choices = workspace.take("sample posts", 3, rows, 2, group.size, shares)
+        peaks, masses, choices = workspace.take("sample posts", 3, rows, 2, shares)
         bins = integers("sample bins", rows, _BINS)
         arguments: dict[str, Argument] = {
             "all_settings": self.settings,
@@ -170,31 +139,21 @@ class Sample(Op):
             "peaks": peaks,
             "masses": masses,
             "choices": choices,
-            "first": self.split.first_token if self.split else 0,
             "count": count,
             "stride": stride,
-            "rank": group.rank,
-            "ranks": group.size,
             "shares": shares,
         }
-        # The tensor to all-reduce after each sampler stage, and whether top-k or top-p needs it.
-        either, top_k, top_p = slice(2), slice(1), slice(1, 2)
-        sums = [(peaks, None), (bins, either), (masses, top_p)]
-        sums += [*[(bins, top_k)] * 3, *[(bins, top_p)] * 3, (choices, None)]
-        # Stages share a launch, except where work-groups or ranks must synchronize between them.
-        alone = _PASSES + 1 if shares > 1 else 1
-        starts = range(len(sums) + 1 if self.split else alone)
+        # Stages share a launch, except where a row's work-groups must synchronize between them.
+        starts = range(_PASSES + 1 if shares > 1 else 1)
         for stage in starts:
-            last = len(sums) if stage == starts[-1] else stage
+            last = _LAST_STAGE if stage == starts[-1] else stage
             groups = rows * shares if stage < _PASSES else rows
             arguments |= {"stage": stage, "last_stage": last}
             launch = self.launch(kernel, groups, self.spans, **arguments)
             yield launch._replace(detail=str(stage or ""))
-            if self.split and stage < len(sums):
-                yield HostCall("all-reduce", partial(self.split.reduce, *sums[stage]))
 
     @classmethod
-    def case(cls, build: CaseBuilder, vocabulary: int = 1003, split: bool = False) -> Self:
+    def case(cls, build: CaseBuilder, vocabulary: int = 1003) -> Self:
         slots = len(SAMPLINGS)
         spans = build.spans([(20 + slot, 3 - (slot == 1)) for slot in range(slots)])
         logits = build.normal(spans.rows, round_up(vocabulary)).mul_(2)
@@ -210,7 +169,6 @@ class Sample(Op):
             biases[slot, : len(words)] = words
         return cls(
             logits=logits[:, :vocabulary],
-            split=Split(ALONE, 0, np.ones(2, np.int32)) if split else None,
             vocabulary=vocabulary,
             spans=spans,
             tokens=build.integers(0, 12, spans.rows),
@@ -224,7 +182,7 @@ class Sample(Op):
         )
 
     def cases(self) -> Cases:
-        yield partial(self.case, split=self.split is not None)
+        yield partial(self.case, vocabulary=1003)
 
 
 def _choose(logits: Tensor, settings: np.void, history: Tensor, banned: Tensor) -> int:

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 #include <sycl/backend/opencl.hpp>
+#include <sycl/ext/oneapi/experimental/ipc_memory.hpp>
 #include <sycl/sycl.hpp>
 
 #include "cpu_threads.hpp"
@@ -217,6 +218,31 @@ const char* xrun_launch(sycl::queue* queue, Segment* segment, sycl::kernel* kern
     if (segment) segment->launches.push_back(std::move(launch));
     else launch.submit(*queue);
   });
+}
+
+// Zeroed memory for other processes to write to. It is not torch's, since a handle covers a whole allocation.
+const char* xrun_allocate(sycl::queue* queue, size_t size, void** memory) {
+  return guarded(queue, [&] {
+    if (!(*memory = sycl::malloc_device(size, *queue))) throw std::runtime_error("no room for it");
+    queue->memset(*memory, 0, size).wait_and_throw();
+  });
+}
+const char* xrun_free(sycl::queue* queue, void* memory) { return guarded([&] { sycl::free(memory, *queue); }); }
+
+// Gives the bytes with which another process opens the memory.
+const char* xrun_share(sycl::queue* queue, void* memory, Sink sink) {
+  return guarded(queue, [&] {
+    const auto handle = ex::ipc_memory::get(memory, queue->get_context()).data();
+    sink(handle.data(), handle.size());
+  });
+}
+const char* xrun_open_shared(sycl::queue* queue, const std::byte* handle, size_t size, void** memory) {
+  return guarded(queue, [&] {
+    *memory = ex::ipc_memory::open(std::vector<std::byte>(handle, handle + size), queue->get_context(), queue->get_device());
+  });
+}
+const char* xrun_close_shared(sycl::queue* queue, void* memory) {
+  return guarded([&] { ex::ipc_memory::close(memory, queue->get_context()); });
 }
 
 const char* xrun_new_segment(Segment** segment) { return guarded([&] { *segment = new Segment; }); }

@@ -1,26 +1,33 @@
 // residual += update, then out = rmsnorm(residual) * weight. A work-group takes one row.
 // Unless kPlain, the update may go through a norm first, and a gain may multiply the sum.
 // With kMixed, the update is a mixture of experts, which saves combine.cpp's launch.
+// With several kRanks, it is the sum of the parts that send.cpp sent, which saves receive.cpp's.
+#include "mailbox.hpp"
 #include "mixture.hpp"
 constexpr int kHeld = kOnGpu ? 4 : 1;  // blocks that a sub-group loads at once
 
 KERNEL(float* residual, const float* update, const float* weight, const float* update_weight, const float* gain,
        const float* results, const float* weights, const int* places, const float* shared, const float* shared_gate,
+       uint32_t* inbox, int* state, int rank, int words, int polls, int is_relayed,
        OPERAND(out), int width, int gate_stride, float epsilon) {
   const int row = group_id(), blocks = divide_up(width, kBlock);
   float* const own = residual + int64_t(row) * blocks * kBlock;
-  const auto with = [&](const float* other, auto use, bool stored = false) {
+  const auto with_loaded = [&](auto load_other, auto use, bool stored = false) {
     _Pragma("nounroll") for (int first = subgroup_id(); first < blocks; first += kHeld * kSubgroups) {
       Floats values[kHeld][2], others[kHeld][2];
       UNROLL for (int held = 0; held < kHeld; ++held) {
         const int block = first + held * kSubgroups < blocks ? first + held * kSubgroups : first;
         if (stored) reload_many<2>(own + block * kBlock, values[held]);
         else load_many<2>(own + block * kBlock, values[held]);
-        load_many<2>(other + block * kBlock, others[held]);
+        load_other(block, others[held]);
       }
       UNROLL for (int held = 0; held < kHeld; ++held)
         if (first + held * kSubgroups < blocks) use(first + held * kSubgroups, values[held], others[held]);
     }
+  };
+
+  const auto with = [&](const float* other, auto use, bool stored = false) {
+    with_loaded([&](int block, Floats* to) { load_many<2>(other + block * kBlock, to); }, use, stored);
   };
 
   const auto factor_for = [&](Floats squares) {
@@ -40,7 +47,7 @@ KERNEL(float* residual, const float* update, const float* weight, const float* u
     UNROLL for (int half = 0; half < 2; ++half) {
       const int at = block * kBlock + half * kLanes;
       const Floats added = !kPlain && update_weight ? updates[half] * update_factor * load(update_weight + at) : updates[half];
-      if (kMixed || update) store(own + at, values[half] = (values[half] + added) * scale);
+      if (kMixed || kRanks > 1 || update) store(own + at, values[half] = (values[half] + added) * scale);
       squares += values[half] * values[half];
     }
   };
@@ -52,6 +59,12 @@ KERNEL(float* residual, const float* update, const float* weight, const float* u
       mixture.load_block(block * kBlock, updates);
       add(block, values, updates);
     }
+  } else if constexpr (kRanks > 1) {
+    const Exchange exchange = exchange_in(row, state, rank, words);
+    exchange.await(inbox, is_relayed, polls);
+    // Each case has a loop of its own, so that no branch stands between the loads.
+    if (kRanks > 2 && is_relayed) with_loaded([&](int block, Floats* to) { exchange.sum(inbox, true, block, to); }, add);
+    else with_loaded([&](int block, Floats* to) { exchange.sum(inbox, false, block, to); }, add);
   } else {
     with(update ? update + (own - residual) : own, add);
   }

@@ -1,7 +1,6 @@
 // Biases, penalties, temperature, top-k, top-p and min-p, then Gumbel-max. Gives -1 for a row with a logit
-// that is not finite. A launch runs the stages from `stage` to `last_stage`, and ranks that split the
-// vocabulary all-reduce their partial results between launches. Three stages pass over the vocabulary,
-// which a row's `shares` work-groups divide between them:
+// that is not finite. A launch runs the stages from `stage` to `last_stage`. Three stages pass over the
+// vocabulary, which a row's `shares` work-groups divide between them:
 //   0       computes the scores, and publishes the highest, the peak
 //   1       counts the tokens in bins, by their distance from the peak
 //   2       chooses among the tokens that the bins show to be kept, and lists those in doubt
@@ -73,33 +72,32 @@ struct Search {
 KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, const Span* spans, const int* owners, const int* tokens,
        const int* masked, const int* greedy, const int* masks, int mask_stride, int* histories, int history_stride,
        float* scores, float* listed_scores, int* listed, int* lengths, int* bins, Search* searches,
-       float* peaks, float* masses, float* choices, int* samples, int vocabulary, int first, int count, int stride,
-       int rank, int ranks, int shares, int stage, int last_stage) {
+       float* peaks, float* masses, float* choices, int* samples, int vocabulary, int count, int stride,
+       int shares, int stage, int last_stage) {
   LOCAL(int, sums, kBins + kLanes);
   LOCAL(int, subgroup_counts, round_up(kSubgroups, kLanes));
   LOCAL(float, subgroup_weights, round_up(kSubgroups, kLanes));
   LOCAL(float, light, kBins);
   LOCAL(float, heavy, kBins);
-  const int groups = stage <= 2 ? shares : 1, share = group_id() % groups, posts = ranks * shares;
+  const int groups = stage <= 2 ? shares : 1, share = group_id() % groups;
   const int64_t row = group_id() / groups;
   const Span span = spans[owners[row]];
   if (!span.has(row)) return;
   Settings settings = all_settings[span.slot];
   if (greedy && greedy[row]) settings.temperature = settings.presence = settings.frequency = 0.f, settings.repetition = 1.f;
   const int each = round_up(divide_up(count, shares), kBlock), position = span.position(row);
-  const Share own{settings, scores + row * stride, first, share * each, lesser(count, (share + 1) * each), position};
+  const Share own{settings, scores + row * stride, share * each, lesser(count, (share + 1) * each), position};
   const bool writer = subgroup_id() == 0 && leader(), by_count = !own.greedy() && settings.top_k > 0;
   const bool by_mass = !own.greedy() && settings.top_p < 1.f, filters = by_count || by_mass;
   listed_scores += row * stride, listed += row * stride, bins += row * kBins;
-  peaks += row * 2 * posts, masses += row * 2 * posts, choices += row * 2 * posts;
+  peaks += row * 2 * shares, masses += row * 2 * shares, choices += row * 2 * shares;
 
-  // Each work-group of each rank publishes a pair of numbers, and zeros for the other ranks.
+  // Each work-group publishes a pair of numbers.
   const auto post = [&](float* to, float one, float two) {
-    for (int other = 0; writer && other < ranks; ++other)
-      to[other * shares + share] = other == rank ? one : 0.f, to[posts + other * shares + share] = other == rank ? two : 0.f;
+    if (writer) to[share] = one, to[shares + share] = two;
   };
   const auto posted = [&](const float* from, int at, float absent) {
-    return each_lane<float>([&](int lane) { return at + lane < posts ? from[at + lane] : absent; });
+    return each_lane<float>([&](int lane) { return at + lane < shares ? from[at + lane] : absent; });
   };
 
   Search search = stage > 2 ? searches[row] : Search{kBins, kBins, kBins, 0, 0.f, 0, ~0u};
@@ -117,7 +115,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
     }
     if (stage == greater(first_stage, 1)) {
       Floats highs = -kInfinity;
-      for (int at = 0; at < posts; at += kLanes) highs = greater(highs, posted(peaks, at, -kInfinity));
+      for (int at = 0; at < shares; at += kLanes) highs = greater(highs, posted(peaks, at, -kInfinity));
       peak = largest(highs);
     }
     if (peak == kInfinity) {
@@ -196,7 +194,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
       const int level = (stage - 4) % 3, total = sums[kBins - 1];
       if (stage == 7) {
         Floats kept = 0.f, dropped = 0.f;
-        for (int at = 0; at < posts; at += kLanes) kept += posted(masses, at, 0.f), dropped += posted(masses + posts, at, 0.f);
+        for (int at = 0; at < shares; at += kLanes) kept += posted(masses, at, 0.f), dropped += posted(masses + shares, at, 0.f);
         const float wanted = settings.top_p * (sum(kept + dropped) + total * search.unit) - sum(kept);
         search.wanted = __builtin_elementwise_ceil(lesser(greater(wanted / search.unit, 0.f), 2e9f));
       }
@@ -230,14 +228,14 @@ KERNEL(const float* logits, const Settings* all_settings, const Biases* biases, 
       OVER_BINS(at) store_raw(bins + at, load_raw(sums + at));
     }
     if (stage == 9 && filters) {
-      Choice best{choices[rank * shares], int(choices[posts + rank * shares])};
+      Choice best{choices[0], int(choices[shares])};
       each_listed([&](int at, Floats score) { own.offer(best, score, load_raw(listed + at), floor, peak); });
       best.join();
       post(choices, largest(best.value), largest(best.token));
     }
     if (stage == 10) {
       Choice best;
-      for (int at = 0; at < posts; at += kLanes) best.take(posted(choices, at, -kInfinity), convert<int32_t>(posted(choices + posts, at, 0.f)));
+      for (int at = 0; at < shares; at += kLanes) best.take(posted(choices, at, -kInfinity), convert<int32_t>(posted(choices + shares, at, 0.f)));
       best.join();
       if (const int token = largest(best.token); writer) samples[row] = token;
     }

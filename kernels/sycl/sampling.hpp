@@ -51,11 +51,11 @@ struct Choice {
   }
 };
 
-// A work-group's share of one row's scores, from `begin` to `end`. The rank's tokens start at `first`.
+// A work-group's share of one row's scores, from `begin` to `end`.
 struct Share {
   Settings settings;
   float* scores;
-  int first, begin, end, position;
+  int begin, end, position;
 
   INLINE bool greedy() const { return settings.temperature == 0.f; }
 
@@ -78,7 +78,7 @@ struct Share {
       for (int at = begin + subgroup_id() * kLanes; at < end; at += kSubgroups * kLanes) store(added + at, Floats(0.f));
       barrier();
       for (int at = subgroup_id() * kLaneStep + first_lane(); at < biased; at += kSubgroups * kLaneStep) {
-        const int token = biases->entries[at].token - first;
+        const int token = biases->entries[at].token;
         if (token >= begin && token < end) added[token] = position < biases->until ? biases->entries[at].early : biases->entries[at].late;
       }
       barrier();
@@ -88,7 +88,7 @@ struct Share {
       for (int at = begin + subgroup_id() * kLanes; at < end; at += kSubgroups * kLanes) store(scores + at, Floats(0.f)), store_raw(repeats + at, Ints(0));
       barrier();
       for (int at = subgroup_id() * kLaneStep + first_lane(); at <= position; at += kSubgroups * kLaneStep) {
-        const int token = (at < start ? history[at] : tokens[at - position]) - first;
+        const int token = at < start ? history[at] : tokens[at - position];
         if (token < begin || token >= end) continue;
         scores[token] = 1.f;
         if (at >= settings.prompt_length) add_to(repeats + token, 1);
@@ -111,7 +111,7 @@ struct Share {
           score -= times * settings.frequency + lesser(times, Floats(1.f)) * settings.presence;
         }
         if (!greedy()) score /= settings.temperature;
-        const int allowed = mask && at < end ? mask[(first + at) / 32] >> (first + at) % 32 : -1;
+        const int allowed = mask && at < end ? mask[at / 32] >> at % 32 : -1;
         score = real & ((Ints(allowed) >> lane_ids() & 1) != 0) ? clamp(score, -1e37f, 1e37f) : Floats(-kInfinity);
         highs = greater(highs, score);
         store(scores + at, score);
@@ -123,7 +123,7 @@ struct Share {
 
   // Gumbel-max, among the scores at or above the floor.
   INLINE void offer(Choice& best, Floats score, Ints tokens, float floor, float peak) const {
-    const Floats value = greedy() ? score : score - peak + noise(settings, position + 1, tokens + first);
-    best.take(score >= floor ? value : Floats(-kInfinity), score >= floor ? tokens + first : Ints(0));
+    const Floats value = greedy() ? score : score - peak + noise(settings, position + 1, tokens);
+    best.take(score >= floor ? value : Floats(-kInfinity), score >= floor ? tokens : Ints(0));
   }
 };

@@ -29,7 +29,7 @@ class ResidualUpdate(NamedTuple):
     weight: Tensor | None = None
     gain: Tensor | None = None
     # The op that would compute `values`, if it is left to the norm, which saves a launch.
-    mixture: ops.Combine | None = None
+    pending: ops.Combine | ops.AllReduce | None = None
 
 
 class RMSNorm:
@@ -48,11 +48,11 @@ class RMSNorm:
     ) -> Operand:
         """Add `update` to `residual` in place, and return the norm of the sum."""
         out = out or step.workspace.operand("normed", len(residual), self.width)
-        values, weight, gain, mixture = update or (None, None, None, None)
+        values, weight, gain, pending = update or (None, None, None, None)
         step.run(
             ops.Norm(
                 residual=residual,
-                update=mixture or values,
+                update=pending or values,
                 update_weight=weight,
                 gain=gain,
                 weight=self.weight,

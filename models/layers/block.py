@@ -87,16 +87,27 @@ class Block:
             step.run(ops.Gather(x=residual, out=tap))
         update = _summed(step, self.mixer(step, x, angles), self.after_mixer)
         x = self.before_feed_forward(step, residual, update, normed(self.feed_forward.readers))
-        # Unless an all-reduce or a norm comes between, the next layer's norm sums the experts.
-        is_direct = step.group.size == 1 and self.after_feed_forward is None
-        if isinstance(self.feed_forward, Experts) and is_direct:
+        if isinstance(self.feed_forward, Experts) and self.after_feed_forward is None:
             mixture = self.feed_forward.mixture(step, x)
-            return ResidualUpdate(mixture.out, mixture=mixture)
+            return _summed(step, mixture.out, None, mixture)
         return self._finish(step, residual, self.feed_forward(step, x))
 
     def _finish(self, step: Step, residual: Tensor, share: Tensor) -> ResidualUpdate:
         return _summed(step, share, self.after_feed_forward)
 
 
-def _summed(step: Step, share: Tensor, norm: RMSNorm | None) -> ResidualUpdate:
-    return ResidualUpdate(step.summed(share), norm.weight if norm else None)
+def _summed(
+    step: Step, share: Tensor, norm: RMSNorm | None, mixture: ops.Combine | None = None
+) -> ResidualUpdate:
+    """Sum `share` over the ranks. `mixture` is the op that computes it, if that has not run."""
+    if norm:
+        return ResidualUpdate(step.summed(share), norm.weight)
+    # The next norm does the mixing or receives the sum, which saves a launch.
+    if step.group.size == 1:
+        return ResidualUpdate(share, pending=mixture)
+    if step.group.mailboxes:
+        summing = ops.AllReduce(group=step.group, tensor=share, mixture=mixture)
+        return ResidualUpdate(share, pending=summing)
+    if mixture:
+        step.run(mixture)
+    return ResidualUpdate(step.summed(share))

@@ -1,15 +1,18 @@
 """Queues on a stub card: one that only launches there, and one that the CPU device computes for."""
 
+import pickle
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
+from xrun.kernels.layouts.mailbox import SharedMemory
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.runtime.memory import CPU
 from xrun.kernels.runtime.opening import open_queue
 from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.runtime.sharing import CpuSharing, GpuSharing
 from xrun.progress import silent
 
 MIB = 1 << 20
@@ -91,7 +94,8 @@ class MirroredQueue(CardQueue):
     def submit(self, launch, segment=None):
         super().submit(launch, segment)
         if self.computes:
-            on_cpu = launch._replace(kernel=emulated(launch.kernel))
+            arguments = {name: getattr(x, "on_cpu", x) for name, x in launch.arguments.items()}
+            on_cpu = launch._replace(kernel=emulated(launch.kernel), arguments=arguments)
             self._cpu.submit(on_cpu, self._on_cpu.get(segment))
 
     def new_segment(self):
@@ -110,6 +114,31 @@ class MirroredQueue(CardQueue):
     def wait(self):
         self._cpu.wait()
         super().wait()
+
+
+@dataclass(frozen=True)
+class MirroredMemory(SharedMemory):
+    on_card: SharedMemory
+    on_cpu: SharedMemory
+
+
+class MirroredSharing:
+    """The cards exchange their handles through the real driver, and the CPU's copies theirs."""
+
+    def __init__(self, queue):
+        self._sides = GpuSharing(queue), CpuSharing()
+
+    def create(self, nbytes):
+        (on_card, on_cpu), handles = zip(
+            *(side.create(nbytes) for side in self._sides), strict=True
+        )
+        return MirroredMemory(on_card.address, on_card, on_cpu), pickle.dumps(handles)
+
+    def open(self, handle):
+        on_card, on_cpu = (
+            x.open(y) for x, y in zip(self._sides, pickle.loads(handle), strict=True)
+        )
+        return MirroredMemory(on_card.address, on_card, on_cpu)
 
 
 @cache

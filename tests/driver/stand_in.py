@@ -76,8 +76,10 @@ def select(device):
 
 
 def borrow_queue(runtime, launcher, device):
-    from tests.driver.mirror import MirroredQueue
+    from tests.driver.mirror import MirroredQueue, MirroredSharing
     from tests.driver.timed import count_as_a_gpu
+    from xrun.kernels.runtime import sharing
 
+    sharing.sharing_for = MirroredSharing
     count_as_a_gpu(MirroredQueue)
     return MirroredQueue(runtime, launcher, _listed()[device.index])

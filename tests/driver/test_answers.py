@@ -64,7 +64,10 @@ def test_no_graph_is_replayed_twice_in_a_row(machine, trained, expected, monkeyp
 def test_two_ranks_launch_the_same_steps_each_on_its_card(machine, trained, expected, isolate):
     buses = [machine.plug("a770"), machine.plug("a770")]
     os.environ["XRUN_ISOLATE_CARDS"] = isolate
+    os.environ["XRUN_COLLECTIVES"] = "kernel"  # Its timing means nothing on a stub.
     engine = start(trained.folder, tensor_parallel_size=2, mtp=0, **EXACT)
+    mailboxes = engine.runner.program.group.mailboxes
+    assert len({memory.on_card.address for memory in mailboxes.memory}) == 2
     log = StubLog()
     log.launches()
     assert answer(engine, trained.passage[:100], 16) == expected

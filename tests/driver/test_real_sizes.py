@@ -14,7 +14,6 @@ from tests.driver.real_size import RealSize
 from xrun.devices import device
 from xrun.errors import ModelError
 from xrun.kernels.op import HostCall
-from xrun.step.shapes import StepShape
 
 pytestmark = pytest.mark.driver
 WITH_THE_FIRST_GRAPH = 8 << 20  # bytes that the driver takes once, from the memory reserve
@@ -103,12 +102,16 @@ def test_a_q4_k_m_file_is_replayed(machine, tiny, tmp_path):
     assert_the_steps_are_ours(model, shapes)
 
 
-def test_all_reduces_do_not_multiply_the_graphs(machine, load):
-    machine.plug("b60")
-    machine.plug("b60")
-    model = load("27B", tensor_parallel_size=2, max_num_seqs=1, mtp=0)
-    assert model.graph_bytes < 32 << 20
-    assert_steps_arrive_in_order(model, [StepShape(1, 1)])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_on_several_cards_a_drafted_step_is_one_graph_a_stage(machine, load, ranks):
+    for _ in range(ranks):
+        machine.plug("b60")
+    model = load("27B", tensor_parallel_size=ranks, max_num_seqs=1, mtp=2)
+    usual = model.program.usual_shapes()
+    assert {shape.stage for shape in usual} == {"target", "first draft", "next draft"}
+    assert model.queue.graphs == len(usual)
+    assert_steps_arrive_in_order(model, usual)
+    assert_the_steps_are_ours(model, [*usual, *model.program.extremes()])
 
 
 def run_the_largest_load(machine, load):

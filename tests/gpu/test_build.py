@@ -91,6 +91,8 @@ def test_every_kernel_file_builds_without_a_fault(built):
         ops.DynamicConvolve.case,
         partial(ops.SelectPath.case, kind="bfloat16"),
         *(next(iter(x.all_cases())) for x in OF_OTHER_FAMILIES),
+        *ops.AllReduce.all_cases(),
+        partial(ops.Norm.case, ranks=8, wire="bfloat16"),
         *(partial(ops.Quantize.case, format=x) for x in at_load),
     ]
     attention = partial(ops.PagedAttention.case, kind="int8", size=64, sharing=8)
@@ -105,7 +107,7 @@ def test_every_kernel_file_builds_without_a_fault(built):
     assert faults_of(listings | others) == {}
     used = {x["op"] for each in steps for step in each.values() for x in step if x["file"]}
     files = {path.stem for path in (Path(source.__file__).parents[1] / "sycl").glob("*.cpp")}
-    files -= {"tiled_attention"}  # This one is for CPUs alone.
+    files -= {"tiled_attention", "cpu_matmul", "cpu_matmul_input"}  # These are for CPUs alone.
     if device == "acm-g10":  # These need Xe2's matrix units.
         files -= {"delta_prepare", "delta_scan"}
     assert used | {kernel.file for kernel in others} == files

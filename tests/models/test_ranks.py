@@ -1,8 +1,8 @@
 """However a model is split over ranks, it computes what transformers computes."""
 
 import itertools
+from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -21,7 +21,11 @@ from tests.support.drive import (
 )
 from tests.support.oracle import reference_tokens
 from tests.support.tiny_configs import FAMILIES
+from xrun.devices.device import Device
 from xrun.errors import ModelError
+from xrun.kernels.op import HostCall
+from xrun.models.families import open_model
+from xrun.plan.dump import Sketch
 from xrun.sampling import Sampling
 
 BACKENDS = ["sycl", "torch"]
@@ -94,7 +98,6 @@ def test_a_refusal_lists_the_counts_that_work(tiny, on_ranks, family, options, m
 
 @pytest.mark.parametrize("backend", SYCL_IN_CI)
 def test_a_batch_of_different_samplings_gives_the_tokens_of_one_rank(tiny, on_ranks, backend):
-    """Rows end at different steps, so each filter is in use in some steps only."""
     requests = [
         request(prompt(3 + 7 * number), 6 + 4 * number, replace(sampling, seed=number))
         for number, sampling in enumerate(SAMPLINGS)
@@ -104,19 +107,51 @@ def test_a_batch_of_different_samplings_gives_the_tokens_of_one_rank(tiny, on_ra
     assert answer_all(engine, requests) == expected
 
 
-def test_no_message_of_a_decode_step_is_as_large_as_the_logits(tiny, on_ranks):
-    folder, sizes = tiny("qwen3", vocab_size=20011), []
-    engine = on_ranks(folder, 2, enforce_eager=True)
-    group = engine.runner.program.group
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_drafted_step_has_no_host_call_and_few_exchanges(trained, ranks):
+    plan = plan_for(trained.folder, tensor_parallel_size=ranks, mtp=2, device="cpu")
+    sketch = Sketch(plan, open_model(str(trained.folder)))
+    for traced in (sketch.decode(1, 3), sketch.prefill(plan.max_num_batched_tokens)):
+        assert not [item.name for _, item in traced if isinstance(item, HostCall)]
+    layers = len(sketch.program.model.layers)
+    sends = Counter(type(op).__name__ for op, item in sketch.decode(1, 3) if item.name == "send")
+    # Two sums a layer, which the norms receive; the MTP head has one layer, and runs twice.
+    # One for each pass's embedding, and one gather for each time that tokens are sampled.
+    assert sends == {"Norm": 2 * layers + 4, "AllReduce": 3, "AllGather": 3}
 
-    def noting(all_reduce, tensor):
-        sizes.append(tensor.numel())
-        all_reduce(tensor)
 
-    engine.runner.program.group = replace(group, all_reduce=partial(noting, group.all_reduce))
-    requests = [request(prompt(1), 4, replace(SAMPLINGS[2], seed=0))]
-    assert answer_all(engine, requests) == answer_all(start(folder), requests)
-    assert 0 < max(sizes) < 20011 / 8
+@pytest.mark.parametrize("path", ["host", pytest.param("distributed", marks=pytest.mark.full)])
+def test_the_other_paths_give_the_same_tokens(trained, on_ranks, monkeypatch, path):
+    monkeypatch.setenv("XRUN_COLLECTIVES", path)
+    requests = [request(trained.passage[:9], 12, replace(x, seed=1)) for x in SAMPLINGS[:3]]
+    engine = on_ranks(trained.folder, 2, mtp=2)
+    assert engine.runner.program.group.mailboxes is None
+    assert answer_all(engine, requests) == answer_all(start(trained.folder, mtp=2), requests)
+
+
+@pytest.mark.parametrize(
+    ("family", "gibibytes", "apart"),
+    [
+        ("qwen3_moe", (24, 12), True),
+        ("qwen3_next", (12, 32, 16), False),
+        ("qwen2", (32, 12, 12, 24), False),
+    ],
+)
+def test_unequal_shares(tiny, on_ranks, monkeypatch, family, gibibytes, apart):
+    devices = [Device(id="cpu", name="CPU", total=x << 30, free=1 << 30) for x in gibibytes]
+    monkeypatch.setattr("xrun.plan.planner.choose_devices", lambda *_: devices)
+    engine = on_ranks(tiny(family), len(devices), enable_expert_parallel=apart)
+    assert_gives_reference(engine, tiny(family), 70)
+    held = [len(runner.program.model.own_tokens) for runner in engine.runners]
+    assert held == pytest.approx([sum(held) * x / sum(gibibytes) for x in gibibytes], abs=64)
+
+
+def test_drafts_on_unequal_shares(trained, on_ranks, monkeypatch):
+    devices = [Device(id="cpu", name="CPU", total=x << 30, free=1 << 30) for x in (12, 32)]
+    monkeypatch.setattr("xrun.plan.planner.choose_devices", lambda *_: devices)
+    updates = updates_for(on_ranks(trained.folder, 2, mtp=2), request(trained.passage[:10], 30))
+    assert tokens_of(updates) == reference_tokens(trained.folder, trained.passage[:10], 30)
+    assert sum(x.accepted for x in updates) > 0
 
 
 @pytest.mark.parametrize("family", cases(["qwen3_5_moe"], ["qwen3_moe"]))

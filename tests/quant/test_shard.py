@@ -1,5 +1,6 @@
 """Shares cover everything once, are about equal, and are largest on rank 0, which is planned."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,3 +53,17 @@ def test_heads(shared, each, data):
         assert found == [head // each for head in own_heads]
     if shared % ranks == 0 or (ranks % shared == 0 and shared * each % ranks == 0):
         assert len(heads[0]) == len(heads[-1])
+
+
+@pytest.mark.parametrize("shares", [(32, 12), (12, 12, 32), (1, 100), (24, 16, 12, 10)])
+def test_unequal_shares_cover_everything_in_proportion(shares):
+    each = [Shard(rank, len(shares), shares) for rank in range(len(shares))]
+    columns = [shard.columns(17408) for shard in each]
+    assert [x for own in columns for x in own] == list(range(17408))
+    assert list(map(len, columns)) == pytest.approx(
+        [17408 * x / sum(shares) for x in shares], abs=256
+    )
+    for shared in (1, 2, 4, 8):
+        heads = [shard.heads(shared, 24)[1] for shard in each]
+        assert all(heads)
+        assert [x for own in heads for x in own] == list(range(24))

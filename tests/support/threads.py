@@ -17,14 +17,21 @@ from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.processes import WorkerProcesses
 from xrun.engine.runner import Runner
 from xrun.kernels.runtime import opening
+from xrun.kernels.runtime.launcher import Launcher
+from xrun.kernels.runtime.queue import Queue
+from xrun.kernels.runtime.toolchain import find_runtime
 
 _thread = threading.local()
 
 
 @functools.cache
 def queue_for(rank, device):
-    """As in a process of its own, a rank shares no queue and no loaded kernel."""
-    return opening._open_queue.__wrapped__(device) if rank else opening.open_queue(device)
+    """As in a process of its own, a rank shares no queue, threads or loaded kernel."""
+    if not rank:
+        return opening.open_queue(device)
+    launcher = Launcher(find_runtime())
+    address = launcher.cpu_queue()
+    return Queue(find_runtime(), launcher, device, lambda: address)
 
 
 class ThreadRank:
@@ -61,6 +68,7 @@ def ranks_as_threads():
             WorkerProcesses, "_spawn", lambda self, _, rank, __: ThreadRank(self, rank)
         ),
         mock.patch("xrun.engine.runner.open_queue", open_queue),
+        mock.patch("xrun.engine.distributed.collectives._is_slower", return_value=False),
     ):
         yield
 
@@ -78,5 +86,7 @@ def start_on_threads(model, ranks, **options):
 
     with ranks_as_threads(), mock.patch.object(Runner, "__init__", build_and_keep):
         engine = start(model, tensor_parallel_size=ranks, device="cpu", **options)
+    if engine.plan.backend == "sycl" and "XRUN_COLLECTIVES" not in os.environ:
+        assert engine.runner.program.group.mailboxes, "The all-reduce kernel failed its check."
     engine.runners = [runners[rank] for rank in range(ranks)]
     return engine

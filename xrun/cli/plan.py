@@ -35,7 +35,8 @@ def plan(
         str | None,
         Option(
             metavar="NAME",
-            help="Plan for this card, on any machine: b70, b65, b60, b50, b580, b570 or a770.",
+            help="Plan for this card, on any machine: b70, b65, b60, b50, b580, b570 or a770. "
+            "For several, one for each rank: b70,b580.",
             **completions("b70 b65 b60 b50 b580 b570 a770"),
         ),
     ] = None,
@@ -95,7 +96,16 @@ def _decisions(plan: "Plan") -> list[str]:
     }
     if plan.tensor_parallel_size > 1:
         experts = ", with whole experts" if plan.expert_parallel else ""
-        rows["Tensor parallel"] += f"{experts}; the sizes below are those of the largest"
+        which = "rank with the least room" if plan.is_uneven else "largest"
+        rows["Tensor parallel"] += f"{experts}; the sizes below are those of the {which}"
+    for number, rank in enumerate(plan.ranks):
+        if rank.memory:
+            share = rank.share / sum(each.share for each in plan.ranks)
+            total, weights = format_size(rank.memory.total), format_size(rank.memory.weights)
+            rows[f"  Rank {number}"] = (
+                f"{rank.device_name}, a share of {share:.0%}: {total} of "
+                f"{format_size(rank.memory.available)}, {weights} of it weights"
+            )
     if plan.integer_cache_contexts:
         rows["Context"] += f"; {plan.describe_integer_caches()}"
     if plan.rounds_activations:

@@ -142,18 +142,32 @@ def mirror_warnings(devices: Sequence[Device], bytes_each: int) -> tuple[str, ..
 
 def recognize(name: str) -> Card | None:
     """Return the entry of CARDS for a device name such as `Intel(R) Arc(TM) Pro B60 Graphics`."""
-    words = re.findall(r"[a-z]\d+", name.lower())
-    return next((CARDS[word] for word in words if word in CARDS), None)
+    return next((CARDS[word] for word in _model_numbers(name) if word in CARDS), None)
 
 
-def imagine_devices(card_name: str, ranks: int | None) -> list[Device]:
-    card = recognize(card_name)
-    if not card:
-        template = "{--card} cannot be {value!r}. Choose one of: {cards}."
-        raise UsageError(ErrorText(template, value=card_name, cards=", ".join(CARDS)))
-    size = card.mebibytes << 20
-    first = Device(id="xpu:0", name=card.name, total=size, free=size, dpas_lanes=card.dpas_lanes)
-    return [replace(first, id=f"xpu:{n}") for n in range(ranks or 1)]
+def imagine_devices(names: str, ranks: int | None) -> list[Device]:
+    """The cards that --card names: one kind for all ranks, or with commas one for each."""
+    listed = names.split(",")
+    if len(listed) > 1 and ranks not in (None, len(listed)):
+        template = "{--card} names {count} cards, and {-tp} is {ranks}. Leave {-tp} out."
+        raise UsageError(ErrorText(template, count=len(listed), ranks=ranks))
+    devices = []
+    for index, name in enumerate(listed if len(listed) > 1 else listed * (ranks or 1)):
+        card = recognize(name)
+        if not card or sum(word in CARDS for word in _model_numbers(name)) > 1:
+            template = (
+                "{--card} cannot be {value!r}. Choose one of: {cards}. Commas separate several."
+            )
+            raise UsageError(ErrorText(template, value=name, cards=", ".join(CARDS)))
+        size, lanes = card.mebibytes << 20, card.dpas_lanes
+        devices.append(
+            Device(id=f"xpu:{index}", name=card.name, total=size, free=size, dpas_lanes=lanes)
+        )
+    return devices
+
+
+def _model_numbers(name: str) -> list[str]:
+    return re.findall(r"[a-z]\d+", name.lower())
 
 
 def _survey() -> Survey:

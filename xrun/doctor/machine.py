@@ -84,7 +84,7 @@ def examine(device: str, backend: str, ranks: int | None) -> Report:
             _check_backend(report, backend)
     if len(report.chosen) > 1:
         with report.checking():
-            _check_collectives(report)
+            _check_collectives(report, backend)
     return report
 
 
@@ -160,10 +160,10 @@ def _check_backend(report: Report, backend: str) -> None:
     report.backend = {"name": backend, **result}
 
 
-def _check_collectives(report: Report) -> None:
+def _check_collectives(report: Report, backend: str) -> None:
     fix = f"Set {CHOICE}=host, and check `sudo dmesg` for a fault of a device."
     try:
-        result = try_collectives(report.chosen)
+        result = try_collectives(report.chosen, backend)
     except ChildError as error:
         raise ModelError(f"A sum over {len(report.chosen)} ranks {error}.\n{fix}") from None
     warning = result.pop("warning")

@@ -1,9 +1,7 @@
 """The doctor's test computations. Run as a module, this is the child process that runs one."""
 
 import os
-import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +12,20 @@ import torch.distributed as dist
 from xrun.devices.isolation import isolating_variables
 from xrun.devices.xpu_query import dpas_lanes
 from xrun.engine.distributed.channel import SharedChannel
-from xrun.engine.distributed.collectives import connect, wants_host_memory
+from xrun.engine.distributed.collectives import (
+    PATHS,
+    SMALL_SUM_VALUES,
+    Connection,
+    chosen_path,
+    connect,
+    sum_seconds,
+)
 from xrun.errors import XrunWarning, first_line
 from xrun.io.child import answer, ask
 from xrun.kernels import ops
+from xrun.kernels.layouts.mailbox import MOST_RANKS, MailboxShape
 from xrun.kernels.ops.torch_attention import PrefillAttention
-from xrun.kernels.runtime.backend import TorchBackend
+from xrun.kernels.runtime.backend import Backend, TorchBackend
 from xrun.kernels.runtime.ipex import fused_ops
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.opening import open_queue, select_device
@@ -31,7 +37,7 @@ from xrun.kernels.selfcheck.variant_times import stored_times
 # A test's timeout is long, since its first kernel waits for the launcher's build and its own
 # compilation.
 _DEADLINE_S = 180
-_TIMED_SUMS, _TIMED_VALUES = 20, 2048
+_LARGE_SUM_ROWS = 512
 
 
 def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
@@ -44,12 +50,13 @@ def try_backend(device: str, backend: str, ranks: int) -> dict[str, Any]:
     return result
 
 
-def try_collectives(devices: list[str]) -> dict[str, Any]:
-    """Connect a process for each device, as a run does, and time a small all-reduce."""
+def try_collectives(devices: list[str], backend: str) -> dict[str, Any]:
+    """Connect a process for each device as a run does, and then check and time each path."""
     size = len(devices)
-    channel, host = SharedChannel.create(size), wants_host_memory(torch.device(devices[0]))
+    channel = SharedChannel.create(size)
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"channel": channel.descriptor, "size": size, "folder": folder, "host": host}
+        shared = {"channel": channel.descriptor, "size": size, "folder": folder}
+        shared |= {"choice": chosen_path(), "backend": backend}
         questions = [shared | {"rank": rank} | _place(x, size) for rank, x in enumerate(devices)]
         result: dict[str, Any] = ask(__name__, questions, _DEADLINE_S, [channel.descriptor])[0]
     return result
@@ -85,11 +92,17 @@ def _torch_fault(device: torch.device) -> str | None:
     return None
 
 
+def _sycl_backend(device: torch.device, place: torch.device) -> SyclBackend:
+    queue = open_queue(device)
+    return SyclBackend(
+        queue, tuned_config(device, queue.name, dpas_lanes(str(device))), Workspace(place)
+    )
+
+
 def _run_op(device: torch.device, place: torch.device, backend: str) -> dict[str, Any]:
     if backend == "sycl":
-        queue = open_queue(device)
-        config = tuned_config(device, queue.name, dpas_lanes(str(device)))
-        difference = check(ops.Norm.case, SyclBackend(queue, config, Workspace(place)))
+        tested = _sycl_backend(device, place)
+        difference, queue = check(ops.Norm.case, tested), tested.queue
         facts = {"driver": queue.identity[2], "variant_times": stored_times(queue)}
         return facts | {"difference": difference, "warnings": []}
     with warnings.catch_warnings(record=True, action="always", category=XrunWarning) as caught:
@@ -101,23 +114,42 @@ def _run_op(device: torch.device, place: torch.device, backend: str) -> dict[str
     }
 
 
-def _sum(device: torch.device, channel: SharedChannel, folder: str, host: bool) -> dict[str, Any]:
-    store = dist.FileStore(f"{folder}/store", channel.size)
-    all_reduce, warning = connect(channel, store, device, host)
-    tensor, seconds = torch.zeros(_TIMED_VALUES, device=device), []
-    for _ in range(_TIMED_SUMS):
-        started = time.perf_counter()
-        all_reduce(tensor)
-        tensor.cpu()  # Copying to the host waits for the all-reduce to finish.
-        seconds.append(time.perf_counter() - started)
-    # Wait for all ranks, since one that exited early would close the others' sockets.
-    channel.exchange()
-    library = "xccl" if device.type == "xpu" else "gloo"
+def _sums(backend: Backend, channel: SharedChannel, folder: str, choice: str) -> dict[str, Any]:
+    shape = MailboxShape.of(channel.size, _LARGE_SUM_ROWS, SMALL_SUM_VALUES, "bfloat16")
+    library = "xccl" if backend.workspace.device.type == "xpu" else "gloo"
+    names = {"kernel": "xrun's kernel", "distributed": library, "host": "host memory"}
+
+    def through(path: str, turn: str) -> Connection:
+        store = dist.FileStore(f"{folder}/{turn}", channel.size)
+        return connect(
+            channel,
+            store,
+            backend,
+            path,
+            shape if channel.size <= MOST_RANKS else None,
+            _DEADLINE_S,
+        )
+
+    usual, paths = through(choice, "usual"), {}
+    # A path that the user has set aside may hang, so only it and the later ones are tried.
+    for path in PATHS[PATHS.index(choice) if choice in PATHS else 0 :]:
+        found = usual if path == usual.path else through(path, path)
+        if found.path == path:
+            small, large = (
+                sum_seconds(channel, backend, found.group, x) for x in (1, _LARGE_SUM_ROWS)
+            )
+            paths[path] = {
+                "all_reduce_8kb_ms": round(1e3 * small, 3),
+                "all_reduce_4mb_ms": round(1e3 * large, 3),
+            }
+        # Wait for all ranks, since one that went on early would close the others' sockets.
+        channel.exchange()
     return {
         "ranks": channel.size,
-        "path": "host memory" if host or warning else library,
-        "all_reduce_8kb_ms": round(1e3 * statistics.median(seconds), 3),
-        "warning": warning,
+        "path": names[usual.path],
+        **paths[usual.path],
+        "paths": [{"path": names[path], **times} for path, times in paths.items()],
+        "warning": usual.warning,
     }
 
 
@@ -125,10 +157,13 @@ def _try(question: dict[str, Any]) -> dict[str, Any]:
     os.environ.update(question["variables"])
     device = torch.device(question["device"])
     place = select_device(device)
-    if "backend" in question:
+    if "channel" not in question:
         return _run_op(device, place, question["backend"]) | {"torch_fault": _torch_fault(place)}
     channel = SharedChannel(question["channel"], question["rank"], question["size"])
-    return _sum(place, channel, question["folder"], question["host"])
+    backend: Backend = TorchBackend(Workspace(place))
+    if question["backend"] == "sycl":
+        backend = _sycl_backend(device, place)
+    return _sums(backend, channel, question["folder"], question["choice"])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """The model runner: one rank's model, which runs the batches that the scheduler makes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from xrun.checkpoint import Checkpoint
 from xrun.engine.batch import Batch, RecordSteps, Start, Timing
-from xrun.engine.executor import Executor
+from xrun.engine.executor import Executor, Launchable
 from xrun.engine.images import ImageEncoder
 from xrun.engine.kv_cache.copier import CacheCopier
 from xrun.engine.step_io import Output, StepIO
+from xrun.errors import RunError
 from xrun.kernels import xpu
 from xrun.kernels.config import config_for
 from xrun.kernels.runtime.backend import Backend, TorchBackend
@@ -27,11 +29,18 @@ from xrun.step.shapes import CHUNK_STEP
 _MOST_PADDING = 2 * CHUNK_STEP  # A step whose chunks need more padding rows than this runs eagerly.
 
 
-def open_backend(plan: Plan, device: torch.device) -> Backend:
+class LateRankError(RunError):
+    """A kernel gave up waiting for a rank's part of an exchange, so the step is spoilt."""
+
+    rank: int
+
+
+def open_backend(plan: Plan, device: torch.device, rank: int = 0) -> Backend:
     workspace = Workspace(select_device(device), plan.rounds_activations, plan.dtype)
     if plan.backend == "torch":
         return TorchBackend(workspace, fused_ops(workspace.device))
-    return SyclBackend(open_queue(device), plan.kernel_config, workspace)
+    config = plan.ranks[rank].kernel_config if plan.is_uneven else plan.kernel_config
+    return SyclBackend(open_queue(device), config, workspace)
 
 
 def _open_host_backend(plan: Plan, workspace: Workspace) -> Backend:
@@ -100,7 +109,7 @@ class Runner:
             shape = self.io.send(backlog, is_padded)._replace(stage="catch up")
             catch_up = executor.padded(shape) if is_padded else executor.eager(shape)
             launching()
-            backlog_s += executor.timed([catch_up])[1]
+            backlog_s += self._timed([catch_up])[1]
 
         is_padded = self._pads(batch)
         shape = self.io.send(batch, is_padded)
@@ -111,15 +120,25 @@ class Runner:
             embeddings = self.images.embeddings(batch.chunks, first_row=shape.rows)
             passes = [executor.eager(each, embeddings) for each in shapes]
         launching()
-        logits, target_s = executor.timed(passes[:1] if order.timed_apart else passes)
+        logits, target_s = self._timed(passes[:1] if order.timed_apart else passes)
         if batch.logits_only:
-            model = program.model
-            whole = program.group.join_columns(logits, model.own_tokens.start, model.vocabulary)
-            return Output([[]], [[]], logits=whole.to("cpu", copy=True))
+            return Output([[]], [[]], logits=logits.to("cpu", copy=True))
         if order.timed_apart and passes[1:]:
-            draft_s = executor.timed(passes[1:])[1]
+            draft_s = self._timed(passes[1:])[1]
         output = self.io.receive(batch, shape, Timing(target_s, backlog_s, draft_s))
         return output._replace(times=executor.profile(shapes)) if batch.profile else output
+
+    def _timed(self, passes: Sequence[Launchable]) -> tuple[Any, float]:
+        group = self.program.group
+        # A kernel's wait is bounded, so no rank may begin while another still records the step.
+        group.barrier()
+        result = self.executor.timed(passes)
+        late = group.mailboxes.late_rank() if group.mailboxes else None
+        if late is not None:
+            error = LateRankError(f"Rank {late}'s part of an all-reduce did not come.")
+            error.rank = late
+            raise error
+        return result
 
     def _pads(self, batch: Batch) -> bool:
         """Whether to pad the step to a shape that can be recorded."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.engine.batch import Batch, Span, Start, Timing
-from xrun.kernels.ops.sample import encode_biases, encode_settings, filters_of
+from xrun.kernels.ops.sample import encode_biases, encode_settings
 from xrun.kernels.runtime.buffers import StepBuffers
 from xrun.kernels.selfcheck.timing import KernelTime
 from xrun.step.program import StepProgram
@@ -42,8 +42,6 @@ class _Place(NamedTuple):
 class StepIO:
     def __init__(self, program: StepProgram) -> None:
         self._program, self._inputs = program, program.inputs.host
-        # For each batch slot: whether it uses top-k, and whether it uses top-p.
-        self._filters = np.zeros((program.limits.slots, 2), bool)
 
     def start(self, start: Start) -> None:
         program, slot, request = self._program, start.slot, start.request
@@ -53,7 +51,6 @@ class StepIO:
         program.biases[slot, : len(biases)] = torch.from_numpy(biases)
         program.settings[slot] = torch.from_numpy(settings)
         program.histories[slot, : len(start.tokens)] = torch.tensor(start.tokens)
-        self._filters[slot] = filters_of(settings)
 
     def send(self, batch: Batch, padded: bool) -> StepShape:
         """Write the batch to the input buffers. `padded` rounds its shape up for replay."""
@@ -170,8 +167,6 @@ class StepIO:
                 if mask is not None:
                     inputs["masked"][row] = 1
                     self._program.masks[row] = torch.from_numpy(mask)
-        if self._program.group.size > 1:
-            inputs["filters"][:] = self._filters[[x.span.slot for x in places]].any(0)
 
 
 def _places(batch: Batch, shape: StepShape) -> list[_Place]:

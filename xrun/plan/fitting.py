@@ -118,6 +118,8 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
     scratch = program.arena.nbytes - sizes.of(plan.num_pages, plan.window_pages) - state
     buffers = (workspace, program.inputs, program.outputs, program.top, program.prompt_logprobs)
     scratch += sum(each.nbytes for each in buffers)
+    if plan.mailbox:
+        scratch += plan.mailbox.nbytes
     if tower:
         scratch += tower.scratch_bytes(plan.max_image_pixels, limits.context, limits.chunk)
 
@@ -139,6 +141,7 @@ def _measure(plan: Plan, models: Models) -> tuple[Plan, Sizes]:
         plan.with_memory(state=state, workspace=scratch, graphs=graphs),
         bytes_per_token=sum(launch.weight_bytes for launch in launches),
         launches_per_step=len(launches),
+        exchanges_per_step=sum(launch.kernel.file == "send" for launch in launches),
     )
     return plan, sizes
 

@@ -3,13 +3,13 @@
 import torch
 
 from xrun.checkpoint import Checkpoint
+from xrun.kernels.layouts.mailbox import Mailboxes
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
 from xrun.models.families import build_drafter, build_model, open_model
 from xrun.plan.plan import Plan
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
-from xrun.quant.shard import Shard
 from xrun.step.buffers import Models
 from xrun.step.program import StepProgram
 
@@ -30,26 +30,31 @@ def build_models(
     rank: int = 0,
     host: torch.device | None = None,
 ) -> Models:
-    loader = Loader(target, plan.policy, device, Shard(rank, plan.tensor_parallel_size), host)
+    loader = Loader(target, plan.policy, device, plan.shard(rank), host)
     if not (drafter and plan.speculation):
         return Models(build_model(loader), None, [loader])
     policy = plan.speculation.policy(plan.dtype)
-    second = Loader(drafter, policy, device, Shard(rank, plan.tensor_parallel_size))
+    second = Loader(drafter, policy, device, plan.shard(rank))
     return Models(build_model(loader), build_drafter(second), [loader, second])
 
 
 def build_program(
     plan: Plan, models: Models, workspace: Workspace | None = None, group: Group | None = None
 ) -> StepProgram:
-    """Build the `StepProgram`. The defaults give rank 0's on the meta device, for tracing."""
+    """Build the `StepProgram`. The defaults give one on the meta device, for tracing."""
     return StepProgram(
         models,
         plan.limits,
         plan.cache,
         workspace or Workspace(META, plan.rounds_activations, plan.dtype),
-        group or Group(0, plan.tensor_parallel_size),
+        group or _traced_group(plan, models.loaders[0].shard.rank),
         draft_vocab_size=plan.speculation.draft_vocab_size if plan.speculation else 0,
         cached_experts=plan.host_weights.cached_experts if plan.host_weights else 0,
         as_graphs=plan.builds_graphs,
         has_gemm=plan.kernel_config.dpas_lanes > 0,
     )
+
+
+def _traced_group(plan: Plan, rank: int) -> Group:
+    mailboxes = Mailboxes.on_meta(plan.mailbox, rank) if plan.mailbox else None
+    return Group(rank, plan.tensor_parallel_size, mailboxes=mailboxes)

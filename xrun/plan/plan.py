@@ -7,11 +7,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from xrun.errors import ErrorText
 from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.mailbox import MOST_RANKS, MailboxShape
 from xrun.models.cache_config import CacheConfig, Offloading
 from xrun.models.vision.image_layout import Grid, ImageLayout
 from xrun.plan.file_types import FileType
 from xrun.plan.speculation import Speculation
 from xrun.quant.policy import Policy
+from xrun.quant.shard import Shard
 from xrun.sizes import counted, format_size
 from xrun.step.shapes import Limits
 
@@ -48,6 +50,17 @@ class HostWeights:
     bytes_per_token: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankPlan:
+    """What differs between ranks whose devices differ."""
+
+    device_name: str
+    share: int  # of each layer, out of the sum of all ranks' shares
+    kernel_config: KernelConfig
+    memory: Memory | None = None  # on unequal devices, each rank's own
+    bytes_per_token: int = 0  # likewise
+
+
 class _Alias(Generic[T]):
     """Exposes a field of the plan's policy, cache or limits under its `xrun plan --json` name."""
 
@@ -77,6 +90,8 @@ class Plan:
     devices: tuple[str, ...]  # each rank's device
     device_name: str
     tensor_parallel_size: int
+    ranks: tuple[RankPlan, ...]
+    widest_sum: int  # the width of the residual stream, or of the drafter's if that is larger
     backend: str
     kernel_config: KernelConfig
     enforce_eager: bool
@@ -94,6 +109,7 @@ class Plan:
     host_weights: HostWeights | None = None
     bytes_per_token: int = 0  # weight bytes that each device reads in a decode step of one sequence
     launches_per_step: int = 0
+    exchanges_per_step: int = 0  # between ranks
     # Decode steps per second if weights were read at the card's rated memory bandwidth.
     ceiling_steps_per_s: float | None = None
     # If memory limits the context: the estimated context with each smaller KV cache dtype.
@@ -135,6 +151,21 @@ class Plan:
         return self.kernel_config.as_graph and not self.enforce_eager
 
     @property
+    def is_uneven(self) -> bool:
+        return len({(rank.share, rank.kernel_config) for rank in self.ranks}) > 1
+
+    @property
+    def mailbox(self) -> MailboxShape | None:
+        """The memory of each rank's all-reduce kernel, or None if the plan cannot use one."""
+        if self.backend != "sycl" or not 1 < self.tensor_parallel_size <= MOST_RANKS:
+            return None
+        rows = self.limits.rows + self.limits.chunk
+        return MailboxShape.of(self.tensor_parallel_size, rows, self.widest_sum, self.dtype)
+
+    def shard(self, rank: int) -> Shard:
+        return Shard(rank, self.tensor_parallel_size, [each.share for each in self.ranks])
+
+    @property
     def image_token_id(self) -> int | None:
         return self.image_layout.token_id if self.image_layout else None
 
@@ -156,8 +187,10 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """Return flat JSON, where top-level keys replace the nested policy, cache and limits."""
-        values = asdict(self) | {"kernel_config": self.kernel_config.to_json()}
-        del values["policy"], values["cache"], values["limits"]
+        values: dict[str, Any] = asdict(self) | {"kernel_config": self.kernel_config.to_json()}
+        del values["policy"], values["cache"], values["limits"], values["widest_sum"]
+        for rank in values["ranks"]:
+            del rank["kernel_config"]
         aliases = [name for name, member in vars(Plan).items() if isinstance(member, _Alias)]
         for name in [*aliases, "cached_prefixes"]:
             value: Any = getattr(self, name)
@@ -172,6 +205,8 @@ class Plan:
         device, size = f"{self.device} ({self.backend})", format_size(self.memory.total)
         if self.tensor_parallel_size > 1:
             device, size = f"{self.tensor_parallel_size} ranks on {device}", f"{size} each"
+        if self.is_uneven:
+            size = " + ".join(format_size(x.memory.total) for x in self.ranks if x.memory)
         facts = [device, self.dtype]
         if self.quantization != "none":
             facts.append(f"{self.quantization} weights")

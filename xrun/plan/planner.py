@@ -25,7 +25,8 @@ from xrun.plan.fitting import fit
 from xrun.plan.models import META
 from xrun.plan.paging import LARGEST_TENSOR, device_budget
 from xrun.plan.placement import offload_more, with_host_weights
-from xrun.plan.plan import Memory, Plan
+from xrun.plan.plan import Memory, Plan, RankPlan
+from xrun.plan.ranks import joined, one_card_warning, shares_of
 from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
@@ -37,11 +38,25 @@ from xrun.step.shapes import Limits
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """Plan a run on this machine's devices, or on the GPU model that `card` names."""
-    return _Planner(_settle(options, checkpoint), checkpoint, card).best_plan()
+    options = _settle(options, checkpoint)
+    planner = _Planner(options, checkpoint, card)
+    plan = planner.best_plan()
+
+    def on_one_card(device: Device) -> Plan:
+        return _Planner(options, checkpoint, card, [device]).best_plan()
+
+    warning = one_card_warning(plan, planner.devices, on_one_card)
+    return replace(plan, warnings=(*plan.warnings, warning)) if warning else plan
 
 
 class _Planner:
-    def __init__(self, options: EngineOptions, checkpoint: Checkpoint, card: str | None) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        checkpoint: Checkpoint,
+        card: str | None,
+        devices: list[Device] | None = None,
+    ) -> None:
         """Resolve every choice of the plan that does not depend on free memory."""
         self.options, self.checkpoint, self.card = options, checkpoint, card
         self.notes: list[str] = []
@@ -51,11 +66,22 @@ class _Planner:
         # Validate the weight cache's size limit now, and not after the weights have been quantized.
         weights_limit()
         ranks = options.tensor_parallel_size
-        devices = imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
+        if not devices:
+            devices = (
+                imagine_devices(card, ranks) if card else choose_devices(options.device, ranks)
+            )
         self.devices, self.ranks = devices, len(devices)
         # With --card the plan is for another machine, so skip KV offloading's host memory check.
         here = replace(options, kv_offloading_size=None) if card else options
-        self.budget = min(device_budget(here, each, self.ranks) for each in devices)
+        self.budgets = [device_budget(here, each, self.ranks) for each in devices]
+        self.rank_plans = tuple(
+            RankPlan(
+                device_name=device.name,
+                share=share,
+                kernel_config=tuned_config(torch.device(device.id), device.name, device.dpas_lanes),
+            )
+            for device, share in zip(devices, shares_of(devices), strict=True)
+        )
         if options.backend == "sycl" and not card:
             find_runtime()  # This refuses a SYCL runtime that is absent or too old.
 
@@ -74,7 +100,7 @@ class _Planner:
             xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
         )
         # Build the model as stored, on one rank, to learn what the checkpoint holds.
-        self.model, self.loader = self._sketch(policy, 1)
+        self.model, self.loader = self._sketch(policy, Shard())
         self._check_vision()
         _check_ranks(self.loader, self.ranks)
         self.policy = self._weight_policy(policy)
@@ -96,9 +122,9 @@ class _Planner:
                 warnings.warn(warning, XrunWarning, stacklevel=1)
             raise
 
-    def _sketch(self, policy: Policy, ranks: int) -> tuple[Decoder, Loader]:
-        """Build rank 0's shard of the model, which is the largest, on the meta device."""
-        loader = Loader(self.checkpoint, policy, META, Shard(0, ranks))
+    def _sketch(self, policy: Policy, shard: Shard) -> tuple[Decoder, Loader]:
+        """Build a shard of the model on the meta device."""
+        loader = Loader(self.checkpoint, policy, META, shard)
         return build_model(loader), loader
 
     def _check_vision(self) -> None:
@@ -185,15 +211,45 @@ class _Planner:
             raise
 
     def _fit(self, policy: Policy, can_offload: bool) -> Plan:
-        options, model, loader = self.options, self.model, self.loader
+        """Fit each kind of rank on its own, and keep the limits that suit them all."""
+        plans: dict[RankPlan, Plan] = {}
+        options = self.options
+        while left := [kind for kind in self.rank_plans if kind not in plans]:
+            models = self._models(policy, self.rank_plans.index(left[0]))
+            try:
+                plans[left[0]] = self._fit_rank(left[0], models, options, can_offload)
+            except TooLargeError as error:
+                further = can_offload and offload_more(policy, models.target.experts, error.excess)
+                if not further:
+                    raise
+                return self._fit(further, can_offload)
+            slots = min(each.max_num_seqs for each in plans.values())
+            if any(each.max_num_seqs > slots for each in plans.values()):
+                options = replace(options, max_num_seqs=slots)
+                plans = {kind: each for kind, each in plans.items() if each.max_num_seqs == slots}
+        plan = joined([plans[kind] for kind in self.rank_plans])
+        mirrored = mirror_warnings(self.devices, plan.memory.total)
+        return replace(plan, warnings=(*plan.warnings, *mirrored))
+
+    def _models(self, policy: Policy, rank: int) -> Models:
+        def shard() -> Shard:
+            return Shard(rank, self.ranks, [each.share for each in self.rank_plans])
+
+        model, loader = self.model, self.loader
         if policy != loader.policy or self.ranks > 1:
-            model, loader = self._sketch(policy, self.ranks)
-        models = Models(model, None, [loader])
-        if self.speculation and self.drafter:
-            its_policy = self.speculation.policy(options.dtype)
-            second = Loader(self.drafter, its_policy, META, Shard(0, self.ranks))
-            models = Models(model, build_drafter(second), [loader, second])
-        device = min(self.devices, key=lambda each: each.budget(options.gpu_memory_utilization))
+            model, loader = self._sketch(policy, shard())
+        if not (self.speculation and self.drafter):
+            return Models(model, None, [loader])
+        second = Loader(self.drafter, self.speculation.policy(self.options.dtype), META, shard())
+        return Models(model, build_drafter(second), [loader, second])
+
+    def _fit_rank(
+        self, kind: RankPlan, models: Models, options: EngineOptions, can_offload: bool
+    ) -> Plan:
+        """Fit the largest shard of a kind of rank on the tightest device of that kind."""
+        alike = (rank for rank, each in enumerate(self.rank_plans) if each == kind)
+        tightest = min(alike, key=self.budgets.__getitem__)
+        device = self.devices[tightest]
         largest = max(tensor.nbytes for each in models.loaders for tensor in each.arena.tensors)
         if largest > LARGEST_TENSOR and not device.is_cpu:
             template = (
@@ -202,22 +258,13 @@ class _Planner:
             )
             name, size = self.checkpoint.name, format_size(largest)
             raise ModelError(ErrorText(template, name=name, size=size))
-        plan = self._unsized_plan(models, device)
-        plan = with_host_weights(plan, model.host_experts, options, here=not self.card)
-        try:
-            plan = fit(plan, options, models, device, can_offload)
-        except TooLargeError as error:
-            further = can_offload and offload_more(policy, model.experts, error.excess)
-            if not further:
-                raise
-        else:
-            mirrored = mirror_warnings(self.devices, plan.memory.total)
-            return replace(plan, warnings=(*plan.warnings, *mirrored))
-        return self._fit(further, can_offload)
+        plan = self._unsized_plan(models, tightest)
+        plan = with_host_weights(plan, models.target.host_experts, options, here=not self.card)
+        return fit(plan, options, models, device, can_offload)
 
-    def _unsized_plan(self, models: Models, device: Device) -> Plan:
+    def _unsized_plan(self, models: Models, rank: int) -> Plan:
         """Build the plan without the batch size, context and KV pages, which `fit` chooses."""
-        options, drafting = self.options, self.speculation
+        options, drafting, device = self.options, self.speculation, self.devices[rank]
         model, loader = models.target, models.loaders[0]
         ids = tuple(each.id for each in self.devices)
         formats = [format for each in models.loaders for format in each.formats.values()]
@@ -251,8 +298,10 @@ class _Planner:
             devices=ids,
             device_name=device.name,
             tensor_parallel_size=self.ranks,
+            ranks=self.rank_plans,
+            widest_sum=max(each.config.hidden for each in (model, models.drafter) if each),
             backend=options.backend,
-            kernel_config=tuned_config(torch.device(device.id), device.name, device.dpas_lanes),
+            kernel_config=self.rank_plans[rank].kernel_config,
             enforce_eager=options.enforce_eager or options.backend == "torch",
             rounds_activations=has_integers and options.dtype != "float32",
             step_timeout=float(options.step_timeout),
@@ -260,7 +309,7 @@ class _Planner:
             quantizes_at_load=loader.policy.at_load is not None,
             weight_formats={name: str(format) for name, format in loader.formats.items()},
             file_types=file_types(loader),
-            memory=Memory(weights=sum(weights), available=self.budget),
+            memory=Memory(weights=sum(weights), available=self.budgets[rank]),
             drafter_bytes=sum(weights[1:]),
             disk_table_bytes=sum(table.nbytes for each in models.loaders for table in each.tables),
             notes=tuple(self.notes),

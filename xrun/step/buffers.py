@@ -8,7 +8,7 @@ from torch import Tensor
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.ops import logprobs
-from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS, Split
+from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS
 from xrun.kernels.runtime.buffers import StepBuffers
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Arena, Workspace
@@ -51,7 +51,6 @@ class StepMemory:
             "spans": (slots, 4),
             "drafting": (slots, 4),  # for each sequence: the `drafting` argument of `ops.Accept`
             "each": (slots,),  # constant: the indices 0 to slots - 1
-            "filters": (2,),  # two flags: whether any row uses top-k, and whether any uses top-p
             "owners": (rows,),  # for each token row, the index of its entry in "spans"
             "tokens": (rows,),
             "positions": (rows, model.axes),
@@ -94,17 +93,16 @@ class StepMemory:
             out=out[: len(logits)].view(torch.float32),
         )
         step.run(top)
-        step.summed(top.out)
+        step.summed(top.out, is_exact=True)
 
     def sample(
         self, step: Step, logits: Tensor, out: Tensor, drafter: Decoder | None = None
     ) -> None:
         """Sample `logits` into `out`. For drafts, `drafter` is the model whose head made them."""
         model = drafter or self.model
-        split = Split(self.group, model.own_tokens.start, self.inputs.host["filters"])
         step.run(
             ops.Sample(
-                logits=logits,
+                logits=model.gathered(step, logits),
                 vocabulary=max(model.vocabulary, self.model.vocabulary),
                 spans=step.spans,
                 tokens=step.tokens,
@@ -115,6 +113,5 @@ class StepMemory:
                 masked=None if drafter else self.inputs.device["masked"],
                 greedy=None if drafter else self.inputs.device["greedy"],
                 masks=self.masks,
-                split=split if self.group.size > 1 else None,
             )
         )

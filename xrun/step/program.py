@@ -121,7 +121,8 @@ class StepProgram(StepMemory):
     def __call__(
         self, shape: StepShape, run: Run, embeddings: Sequence[ImageEmbedding] = ()
     ) -> Tensor | None:
-        """Call `run` on each op of one forward pass. Return this rank's shard of the logits."""
+        """Call `run` on each op of one forward pass. Return this rank's logits, or all of
+        them in a step that only computes logits."""
         if self.drafting and shape.stage != "target":
             return self.drafting(shape, self._step(shape, run))
         step, inputs = self._step(shape, run, embeddings), self.inputs.device
@@ -129,7 +130,7 @@ class StepProgram(StepMemory):
             step = self.drafting.tapped(step)
         hidden = self.model(step)
         if shape.logits_only:
-            return self.model.logits(step, hidden)
+            return self.model.gathered(step, self.model.logits(step, hidden))
         self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)
 
         sampled, picked = step, hidden

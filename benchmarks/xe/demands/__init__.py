@@ -17,7 +17,7 @@ from xrun.kernels.op import Launch, Op
 
 _MODULES = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
 # The time of these ops does not follow from the size of their tensors.
-_NEVER_ELEMENTWISE = (ops.Matmul, ops.PagedAttention, ops.AllReduce)
+_NEVER_ELEMENTWISE = (ops.Matmul, ops.PagedAttention, ops.AllReduce, ops.AllGather)
 
 
 def of_launch(op: Op, launch: Launch, listing: Listing, length: int) -> Demand:

@@ -1,11 +1,13 @@
 """Faults to run on one rank, inside its next step: `faults.plant(engine, 1, faults.die)`."""
 
 import inspect
+import itertools
 import os
 import signal
 import sys
 import threading
 import time
+from functools import partial
 
 from xrun.engine.batch import CopyPage
 from xrun.models.cache_config import CacheGroup
@@ -43,6 +45,25 @@ def fail():
 def stick():
     """The process lives and has a heartbeat, as it does when its device never answers."""
     threading.Event().wait()
+
+
+def _in_mid_sum(fault):
+    """Lets the step's first sum pass, and strikes while the peers' kernels wait for the second."""
+    from xrun.kernels.runtime.queue import Queue
+
+    submit, sends = Queue.submit, itertools.count()
+
+    def submit_or_strike(queue, launch, segment=None):
+        if launch.name == "send" and next(sends) == 1:
+            fault()
+        submit(queue, launch, segment)
+
+    Queue.submit = submit_or_strike
+
+
+freeze_in_mid_sum, die_in_mid_sum, stick_in_mid_sum = (
+    partial(_in_mid_sum, x) for x in (freeze, die, stick)
+)
 
 
 def interrupt_parent():

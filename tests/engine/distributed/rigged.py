@@ -13,6 +13,7 @@ from xrun.cli.main import main
 
 
 def rig(rank, fault):
+    from xrun.engine.distributed.mailboxes import polls_for
     from xrun.engine.distributed.rank_group import RankGroup
 
     drive, start = BenchRun.drive, RankGroup.__init__
@@ -26,6 +27,11 @@ def rig(rank, fault):
         def advance_and_strike(amount):
             if len(run.completed) == 2:  # The warm-up has one request, since there is one slot.
                 engine._ranks._plan = engine.plan
+                group = engine.runner.program.group
+                if group.mailboxes:
+                    polls = polls_for(engine.runner.backend, 0, engine.plan.step_timeout)
+                    mailboxes = replace(group.mailboxes, polls=polls)
+                    engine.runner.program.group = replace(group, mailboxes=mailboxes)
                 faults.plant(engine, rank, fault)
 
         drive(run, target, slots, advance_and_strike)

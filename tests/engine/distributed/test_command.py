@@ -46,6 +46,10 @@ def saved(tmp_path):
     ("rank", "fault", "ranks", "collectives", "message"),
     [
         (1, "freeze", 2, "host", r"Rank 1 \(cpu\) stalled"),
+        (1, "stick_in_mid_sum", 2, "kernel", r"Rank 1 \(cpu\) stalled"),
+        (1, "die_in_mid_sum", 2, "kernel", "Rank 1 was lost"),
+        pytest.param(2, "freeze_in_mid_sum", 3, "kernel", r"Rank 2 \(cpu\) stalled", marks=full),
+        pytest.param(3, "die_in_mid_sum", 4, "kernel", "Rank 3 was lost", marks=full),
         pytest.param(1, "freeze", 2, "distributed", r"Rank 1 \(cpu\) stalled", marks=full),
         pytest.param(1, "stick", 2, "host", r"Rank 1 \(cpu\) stalled", marks=full),
         pytest.param(0, "stick", 2, "host", r"Rank 0 \(cpu\) stalled", marks=full),
@@ -59,7 +63,8 @@ def test_a_fault_is_named_and_finished_results_are_kept(
 ):
     deadline = 2 if "stalled" in message else 0
     environment = os.environ | {"XRUN_COLLECTIVES": collectives}
-    command = bench(rank, fault, ranks=ranks, deadline=deadline, env=environment)
+    backend = "sycl" if collectives == "kernel" else "torch"
+    command = bench(rank, fault, ranks=ranks, deadline=deadline, backend=backend, env=environment)
     assert command.finish() == 4, command.err
     assert re.search(rf"error: {message} in step \d+ \(prefill\)", command.err), command.err
     assert len(command.descendants) >= ranks - 1

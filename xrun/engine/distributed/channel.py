@@ -109,6 +109,12 @@ class SharedChannel:
             received += block[: total - len(received)]
         return value if self.rank == 0 else pickle.loads(received[_LENGTH_BYTES:])
 
+    def all_gather(self, value: object) -> list[Any]:
+        """Return every rank's small `value`, on every rank."""
+        data = pickle.dumps(value)
+        self.outbox[: len(data)] = np.frombuffer(data, np.uint8)
+        return [pickle.loads(message.data) for message in self.exchange()]
+
     def report(self, error: XrunError) -> None:
         """Store a worker's error for rank 0 to read, as text if it is too big or unpicklable."""
         data = pickle.dumps(RunError(error.render({})[: _ERROR_BYTES // 8]))

@@ -1,10 +1,17 @@
-"""All-reduce by torch.distributed or shared host memory. Its sums are verified at start-up."""
+"""Chooses how the ranks exchange values: by kernels, torch.distributed or shared host memory.
+
+No path is used before its sums have been checked, since a driver may claim peer access and yet copy
+wrong bytes.
+"""
 
 import os
+import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +19,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from xrun.engine.distributed.channel import MESSAGE_BYTES, SharedChannel
-from xrun.errors import RunError, UsageError, first_line
+from xrun.engine.distributed.mailboxes import MailboxError, agree, open_mailboxes, polls_for
+from xrun.errors import ModelError, RunError, UsageError, first_line
+from xrun.kernels import ops
+from xrun.kernels.layouts.mailbox import MailboxShape
+from xrun.kernels.op import Op
+from xrun.kernels.runtime.backend import Backend, Run
+from xrun.kernels.runtime.group import Group
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 Reducer = Callable[[Tensor], None]
 
 CHOICE = "XRUN_COLLECTIVES"
+PATHS = ("kernel", "distributed", "host")
+SMALL_SUM_VALUES = 2048
+_TIMED_SUMS, _TURNS = 8, 5
+_CLEARLY_SLOWER = 2  # The kernel also keeps a step in one recording, which a timed sum cannot show.
+_CHECK_S = 20  # for a peer's part in the start-up check
 LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=3650)  # torch.distributed's timeout. RankGroup detects stalls instead.
 _MESSAGE = MESSAGE_BYTES // 4
@@ -32,38 +51,126 @@ _ONECCL_DEFAULTS = {
 }
 
 
-def wants_host_memory(device: torch.device) -> bool:
+class Connection(NamedTuple):
+    group: Group
+    path: str  # one of PATHS
+    warning: str | None = None  # why a faster path was given up
+
+
+def chosen_path() -> str:
+    """The path that the user asked for, or "auto"."""
     choice = os.environ.get(CHOICE, "").lower() or "auto"
-    if choice not in ("auto", "host", "distributed"):
-        raise UsageError(f"{CHOICE} cannot be {choice!r}. Choose auto, host or distributed.")
-    return choice == "host" or (choice == "auto" and device.type == "cpu")
+    if choice not in ("auto", *PATHS):
+        raise UsageError(
+            f"{CHOICE} cannot be {choice!r}. Choose auto, kernel, distributed or host."
+        )
+    return choice
 
 
 def connect(
-    channel: SharedChannel, store: dist.Store, device: torch.device, host: bool
-) -> tuple[Reducer, str | None]:
-    """Return an all-reduce that gave correct test sums on every rank, and a warning or None.
+    channel: SharedChannel,
+    store: dist.Store,
+    backend: Backend,
+    choice: str,
+    shape: MailboxShape | None,
+    deadline_s: float,
+) -> Connection:
+    """Connect the ranks by the first path, from `choice` on, whose sums are right on all of them.
 
-    The warning says why torch.distributed was given up for shared host memory.
+    Without a `shape` for the mailboxes, the kernel's path is skipped.
     """
-    through_host = partial(host_all_reduce, channel)
-    problem = None
-    if not host:
+    device, problems = backend.workspace.device, []
+    through_host = Group(channel.rank, channel.size, partial(host_all_reduce, channel))
+    if not all(channel.all_gather(_is_right(through_host.all_reduce, channel, device))):
+        raise RunError(
+            "Sums between ranks come back wrong, even through host memory.\n"
+            "Check the cards and their driver, or run on one device."
+        )
+    if shape and isinstance(backend, SyclBackend) and choice in ("auto", "kernel"):
+        try:
+            group = _through_mailboxes(channel, backend, through_host, shape, deadline_s)
+            if choice == "kernel" or not _is_slower(channel, backend, group, through_host):
+                return Connection(group, "kernel")
+            if device.type != "cpu":
+                problems.append("The all-reduce kernel is slower than host memory")
+        except MailboxError as error:
+            problems.append(f"The all-reduce kernel {error}")
+    # gloo is far slower than host memory, so a CPU uses it only when asked to.
+    if choice == "distributed" or (choice != "host" and device.type != "cpu"):
         try:
             chosen = Distributed(store, channel.rank, channel.size, device)
             problem = None if _is_right(chosen, channel, device) else "gave wrong sums"
         except RuntimeError as error:
             problem = f"failed ({first_line(error)})"
-        if _on_all_ranks(problem is None, channel):
-            return chosen, None
-        problem = f"torch.distributed {problem or 'failed on another rank'}, "
-        problem += "so the ranks exchange through host memory, which is slower."
-    if not _on_all_ranks(_is_right(through_host, channel, device), channel):
-        raise RunError(
-            "Sums between ranks come back wrong, even through host memory.\n"
-            "Check the cards and their driver, or run on one device."
-        )
-    return through_host, problem
+        if not any(channel.all_gather(problem)):
+            group = replace(through_host, all_reduce=chosen)
+            return Connection(group, "distributed", _warning(problems, "torch.distributed"))
+        problems.append(f"torch.distributed {problem or 'failed on another rank'}")
+    return Connection(through_host, "host", _warning(problems, "host memory"))
+
+
+def sum_seconds(channel: SharedChannel, backend: Backend, group: Group, rows: int = 1) -> float:
+    """The median time of an all-reduce of `rows` × 8 KB in a recorded step. All ranks call this."""
+    tensor = torch.zeros(rows, SMALL_SUM_VALUES, device=backend.workspace.device)
+    op = ops.AllReduce(group=group, tensor=tensor)
+    replay, times = backend.record(lambda run: list(map(run, [op] * _TIMED_SUMS))), []
+    for _ in range(_TURNS):
+        channel.exchange()
+        started = perf_counter()
+        replay()
+        backend.wait()
+        tensor[0, :1].cpu()  # Under --backend torch, only a copy waits for the device.
+        times.append(perf_counter() - started)
+    return statistics.median(times) / _TIMED_SUMS
+
+
+def _warning(problems: list[str], path: str) -> str | None:
+    if not problems:
+        return None
+    return f"{', and '.join(problems)}, so the ranks exchange through {path}, which is slower."
+
+
+def _through_mailboxes(
+    channel: SharedChannel,
+    backend: SyclBackend,
+    host: Group,
+    shape: MailboxShape,
+    deadline_s: float,
+) -> Group:
+    """A group whose kernels have summed one row and a full mailbox. Raises MailboxError."""
+    # In the check, every rank gives up in time, since all must go on to the next path.
+    mailboxes = open_mailboxes(channel, backend, shape, polls_for(backend, 0, _CHECK_S))
+    group = replace(host, mailboxes=mailboxes, barrier=channel.exchange)
+    width, device = shape.capacity(shape.dtype), backend.workspace.device
+    # Each size uses both sets of cells, and then the first again, which a stale cache would spoil.
+    for turn, rows in enumerate([1] * 3 + [shape.slots] * 3):
+        # These whole numbers and their sums are exact in bfloat16.
+        pattern = ((torch.arange(rows * width) + turn) % 7 + 1).float().view(rows, width)
+        op = ops.AllReduce(group=group, tensor=(pattern * (channel.rank + 1)).to(device))
+        problem = None
+        try:
+            backend.prepare([partial(_issue, op)])
+        except ModelError as error:
+            problem = f"failed its check ({first_line(error)})"
+        agree(channel, problem)
+        backend.run(op)
+        backend.wait()
+        if not op.tensor.cpu().equal(pattern * sum(range(channel.size + 1))):
+            late = mailboxes.late_rank()
+            problem = "gave wrong sums" if late is None else f"got nothing from rank {late}"
+        agree(channel, problem)
+    polls = polls_for(backend, channel.rank, deadline_s)
+    return replace(group, mailboxes=replace(mailboxes, polls=polls))
+
+
+def _issue(op: Op, run: Run) -> None:
+    run(op)
+
+
+def _is_slower(channel: SharedChannel, backend: Backend, group: Group, other: Group) -> bool:
+    """Whether a small sum is clearly slower than `other`'s, as rank 0 times them."""
+    ours, theirs = (sum_seconds(channel, backend, each) for each in (group, other))
+    return bool(channel.broadcast(ours > _CLEARLY_SLOWER * theirs))
 
 
 def host_all_reduce(channel: SharedChannel, tensor: Tensor) -> None:
@@ -121,7 +228,6 @@ def open_process_group(store: dist.Store, rank: int, size: int, device: torch.de
 
 
 def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device) -> bool:
-    """Whether known inputs sum correctly. A driver may claim peer access yet copy wrong bytes."""
     results = []
     for count in _CHECKED_SIZES:
         pattern = (torch.arange(count) % 1009 + 1).float()
@@ -129,8 +235,3 @@ def _is_right(all_reduce: Reducer, channel: SharedChannel, device: torch.device)
         all_reduce(tensor)
         results.append(tensor.cpu().equal(pattern * (channel.size * (channel.size + 1) // 2)))
     return all(results)
-
-
-def _on_all_ranks(truth: bool, channel: SharedChannel) -> bool:
-    channel.outbox[0] = truth
-    return bool(channel.exchange()[:, 0].all())

@@ -16,11 +16,11 @@ from xrun.checkpoint import Checkpoint
 from xrun.devices.isolation import torch_device
 from xrun.engine.batch import Batch
 from xrun.engine.distributed.channel import ClosedError
-from xrun.engine.distributed.collectives import CHOICE, connect, wants_host_memory
+from xrun.engine.distributed.collectives import CHOICE, chosen_path, connect
 from xrun.engine.distributed.processes import WorkerProcesses
 from xrun.engine.distributed.watchdog import TICK_S, DeviceThread, StallTimer
 from xrun.engine.request import Image
-from xrun.engine.runner import Runner, open_backend
+from xrun.engine.runner import LateRankError, Runner, open_backend
 from xrun.engine.step_io import Output
 from xrun.errors import (
     DeviceError,
@@ -32,8 +32,9 @@ from xrun.errors import (
     device_fault,
 )
 from xrun.host import claim_process, is_forked, keeping_signal_handlers, kept_in_forks, refuse_fork
+from xrun.kernels.layouts.mailbox import Mailboxes
 from xrun.kernels.runtime.backend import Backend
-from xrun.kernels.runtime.group import ALONE, Group
+from xrun.kernels.runtime.group import ALONE
 from xrun.kernels.runtime.opening import select_device
 from xrun.plan import Plan
 from xrun.plan.models import open_drafter
@@ -42,6 +43,7 @@ from xrun.progress import Advance, Progress
 T = TypeVar("T")
 
 _START_UP_S = 60.0  # the minimum timeout, in seconds, for a worker that is importing or loading
+_COMPILING_S = 120.0  # added to that for the first all-reduce, whose kernels may need compiling
 _FROZEN_S = 1.0  # A worker with no heartbeat for this long is named as the cause of a stall.
 
 
@@ -58,7 +60,8 @@ class RankGroup:
         self._thread = DeviceThread()
         # Empty without tensor parallelism, else one item. A list, so that the finalizer sees it.
         self._workers: list[WorkerProcesses] = []
-        self._end = weakref.finalize(self, _end, self._thread, self._workers)
+        self._mailboxes: list[Mailboxes] = []
+        self._end = weakref.finalize(self, _end, self._thread, self._workers, self._mailboxes)
         try:
             with keeping_signal_handlers():
                 self.runner = self._load(checkpoint, backend, progress)
@@ -115,7 +118,7 @@ class RankGroup:
 
     def close(self, failed: bool = False) -> None:
         if self._end.detach():
-            _end(self._thread, self._workers, failed)
+            _end(self._thread, self._workers, self._mailboxes, failed)
 
     def _begin(self, job: Callable[[], object], name: str) -> None:
         self._require_open()
@@ -154,14 +157,14 @@ class RankGroup:
 
     def _load(self, checkpoint: Checkpoint, backend: Backend | None, progress: Progress) -> Runner:
         plan, device, group = self._plan, torch_device(self._plan.devices[0]), ALONE
-        host = plan.tensor_parallel_size > 1 and wants_host_memory(device)
+        choice = chosen_path() if plan.tensor_parallel_size > 1 else None
         drafter = open_drafter(plan, progress)
         checkpoints = [checkpoint, drafter] if drafter else [checkpoint]
         for each in checkpoints:
             each.fetch_weights(progress)
         backend = backend or open_backend(plan, device)
         self._thread.call(lambda: select_device(device))
-        if plan.tensor_parallel_size == 1:
+        if choice is None:
             # Tensors created in a caller's inference mode could not be updated outside that mode.
             with torch.inference_mode(False):
                 return Runner(plan, checkpoint, backend, group, progress, drafter)
@@ -169,16 +172,18 @@ class RankGroup:
         self._workers.append(workers)
         channel, during = workers.channel, "while loading"
         paths = [str(each.path) for each in checkpoints]
-        self._watch(lambda: channel.broadcast((plan, paths, host)), during)
+        self._watch(lambda: channel.broadcast((plan, paths, choice)), during)
         self._watch(channel.exchange, during)
-        all_reduce, warning = self._watch(
-            lambda: connect(channel, workers.store, backend.workspace.device, host),
+        group, _, warning = self._watch(
+            lambda: connect(
+                channel, workers.store, backend, choice, plan.mailbox, plan.step_timeout
+            ),
             "in the first all-reduce",
-            self._start_up_s,
+            self._start_up_s and self._start_up_s + _COMPILING_S,
         )
         if warning:
             warnings.warn(warning, XrunWarning, stacklevel=1)
-        group = Group(0, channel.size, all_reduce)
+        self._mailboxes += filter(None, [group.mailboxes])
         progress = self._until_closed(progress)
         runner = self._watch(
             lambda: Runner(plan, checkpoint, backend, group, progress, drafter), during
@@ -227,6 +232,10 @@ class RankGroup:
 
         try:
             return self._thread.result(tick)
+        except LateRankError as late:
+            # The late rank may itself be waiting for one that has died, failed or frozen.
+            frozen = self._frozen_workers(during, worker_timers, _FROZEN_S)
+            raise self._late(frozen or [late.rank], during) from None
         except RuntimeError as symptom:  # torch.distributed raises this when a peer is gone.
             loss = workers.loss(during, suspected=True) if workers else None
             if cause := loss or device_fault(symptom):
@@ -245,14 +254,23 @@ class RankGroup:
         silences = {x: timers[x].note(workers.heartbeat(x), ticks) for x in workers.ranks}
         return [rank for rank, silence in silences.items() if silence >= seconds > 0]
 
-    def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
+    def _names(self, ranks: list[int]) -> str:
         names = ", ".join(f"{rank} ({self._plan.devices[rank]})" for rank in ranks)
+        return f"Ranks {names}" if len(ranks) > 1 else f"Rank {names}"
+
+    def _late(self, ranks: list[int], during: str) -> StallError:
+        return StallError(
+            f"{self._names(ranks)} stalled {during}: its part of an all-reduce did not come.\n"
+            f"Check `dmesg` for a reset of the device, or try {CHOICE}=host."
+        )
+
+    def _stall(self, ranks: list[int], during: str, seconds: float) -> StallError:
         in_collective = len(ranks) == self._plan.tensor_parallel_size > 1
         fix = f"Try {CHOICE}=host" if in_collective else "Check `dmesg` for a reset of the device"
         message = ErrorText(
             "{who} stalled {during}: no progress for {seconds:g} s.\n"
             "{fix}, or raise {--step-timeout} if the machine is only slow.",
-            who=f"Ranks {names}" if len(ranks) > 1 else f"Rank {names}",
+            who=self._names(ranks),
             during=during,
             seconds=seconds,
             fix=fix,
@@ -260,10 +278,17 @@ class RankGroup:
         return StallError(message)
 
 
-def _end(thread: DeviceThread, workers: list[WorkerProcesses], failed: bool = False) -> None:
+def _end(
+    thread: DeviceThread,
+    workers: list[WorkerProcesses],
+    mailboxes: list[Mailboxes],
+    failed: bool = False,
+) -> None:
     if is_forked():  # A forked child must not shut down its parent's workers.
         return
     for each in workers:
         with suppress(OSError):
             each.end(failed)
+    for own in mailboxes:  # A kernel may be waiting for a worker that has just been ended.
+        own.give_up()
     thread.end(patience_s=1 if failed else 10)

@@ -57,16 +57,14 @@ def _serve(channel: SharedChannel, store: "Store", device_name: str | None) -> N
     from xrun.devices.isolation import torch_device
     from xrun.engine.distributed.collectives import connect
     from xrun.engine.runner import Runner, open_backend
-    from xrun.kernels.runtime.group import Group
     from xrun.models.families import open_model
     from xrun.progress import silent
 
-    plan, paths, host = channel.broadcast()
+    plan, paths, choice = channel.broadcast()
     device = torch.device(device_name) if device_name else torch_device(plan.devices[channel.rank])
-    backend = open_backend(plan, device)
+    backend = open_backend(plan, device, channel.rank)
     channel.exchange()
-    all_reduce, _ = connect(channel, store, backend.workspace.device, host)
-    group = Group(channel.rank, channel.size, all_reduce)
+    group = connect(channel, store, backend, choice, plan.mailbox, plan.step_timeout).group
     checkpoint, *drafter = map(open_model, paths)
     runner = Runner(plan, checkpoint, backend, group, silent, *drafter)
     channel.exchange()

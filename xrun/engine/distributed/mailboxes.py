@@ -1,0 +1,75 @@
+"""Opens the ranks' mailboxes to each other, for the exchanges that run as kernels."""
+
+import os
+from contextlib import nullcontext
+
+import torch
+
+from xrun.devices.torchrun import torchrun_place
+from xrun.engine.distributed.channel import SharedChannel
+from xrun.errors import RunError, device_fault, first_line
+from xrun.kernels.layouts.mailbox import Mailboxes, MailboxShape, SharedMemory
+from xrun.kernels.runtime import sharing
+from xrun.kernels.runtime.sycl_backend import SyclBackend
+
+_MOST_POLLS = 2**31 - 1
+# A GPU's poll is estimated to take 0.5 µs. Linux resets a GPU whose job takes 5 s.
+_GPU_POLLS = 1 << 22
+_CPU_POLL_S = 260e-6  # a sleep of 200 µs in sycl/mailbox.hpp, and Linux's slack
+_BRIEF_POLLS = 4096  # that come before the first such sleep
+_SHARE_OF_DEADLINE = 0.75
+
+
+class MailboxError(RunError):
+    """The ranks cannot exchange through mailboxes. The message is the cause, as a clause."""
+
+
+def polls_for(backend: SyclBackend, rank: int, deadline_s: float) -> int:
+    """How often a kernel polls for a peer's part before it gives up."""
+    if backend.queue.device.type != "cpu":
+        return _GPU_POLLS
+    # Rank 0 ends the others when a step fails, and they must outlast any time that it is suspended.
+    if rank or not deadline_s or backend.config.is_for_gpu:
+        return _MOST_POLLS
+    return min(_BRIEF_POLLS + int(_SHARE_OF_DEADLINE * deadline_s / _CPU_POLL_S), _MOST_POLLS)
+
+
+def open_mailboxes(
+    channel: SharedChannel, backend: SyclBackend, shape: MailboxShape, polls: int
+) -> Mailboxes:
+    """All ranks call this together. If one fails, all raise MailboxError."""
+    memories = sharing.sharing_for(backend.queue)
+    opened: dict[int, SharedMemory] = {}
+    # torchrun starts all the ranks. Otherwise rank 0 starts the others.
+    ancestor = os.getppid() if torchrun_place() else int(channel.headers["pid"][0])
+    is_gpu = backend.config.is_for_gpu
+    with sharing.lending_descriptors(ancestor) if is_gpu else nullcontext():
+        handle, problem = b"", None
+        try:
+            opened[channel.rank], handle = memories.create(shape.nbytes)
+        except (RunError, OSError) as error:
+            problem = _cause(error)
+        agree(channel, problem)
+        handles = channel.all_gather(handle)
+        try:
+            opened |= {
+                rank: memories.open(x) for rank, x in enumerate(handles) if rank != channel.rank
+            }
+        except (RunError, OSError) as error:
+            problem = _cause(error)
+        agree(channel, problem)
+    state = torch.zeros(1 + shape.slots, dtype=torch.int32, device=backend.workspace.device)
+    return Mailboxes(shape, channel.rank, [opened[x] for x in range(channel.size)], state, polls)
+
+
+def agree(channel: SharedChannel, problem: str | None) -> None:
+    """Raise MailboxError on every rank, if any rank has a problem."""
+    for rank, each in enumerate(channel.all_gather(problem)):
+        if each:
+            raise MailboxError(f"{each} on rank {rank}")
+
+
+def _cause(error: Exception) -> str:
+    if device_fault(error):
+        raise error
+    return f"could not share memory ({first_line(getattr(error, 'detail', error))})"

@@ -1,0 +1,102 @@
+"""Plans for several devices: their shares, their common limits, and whether they pay off."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import TypeVar
+
+from xrun.devices.device import Device, recognize
+from xrun.errors import ModelError
+from xrun.plan.plan import Plan
+
+# The estimated times, in the poor case, of the gap after a launch and of a small all-reduce.
+LAUNCH_GAP_S, SMALL_SUM_S = 4e-6, 8e-6
+_NEARLY_EQUAL = 1.1  # Devices whose memory differs by less than this factor get equal shares.
+_SHARE_UNIT = 1 << 30
+# One card is planned for if a rough estimate is within this factor. Ranks read some weights twice.
+_WORTH_PLANNING = 1.2
+
+_Sizes = TypeVar("_Sizes")
+
+
+def shares_of(devices: Sequence[Device]) -> list[int]:
+    """Each device's share of the model: its GiB of memory.
+
+    Free memory is not used, since it changes from run to run, and cached weights are per share.
+    """
+    totals = [device.total for device in devices]
+    if max(totals) < _NEARLY_EQUAL * min(totals):
+        return [1] * len(devices)
+    return [max(round(total / _SHARE_UNIT), 1) for total in totals]
+
+
+def joined(plans: Sequence[Plan]) -> Plan:
+    """One plan that fits every rank, from the plan that each would have alone."""
+    if all(each is plans[0] for each in plans):
+        return plans[0]
+    plan = min(plans, key=lambda each: (each.num_pages, -each.memory.total / each.memory.available))
+    # Fewer pages, snapshots or tokens never take more memory.
+    limits, cache = _least([x.limits for x in plans]), _least([x.cache for x in plans])
+    if not cache.window:  # Then the sliding-window layers need a page for each of the others'.
+        cache = replace(
+            cache, pages=min(min(x.num_pages, x.window_pages or x.num_pages) for x in plans)
+        )
+        limits = replace(limits, context=min(limits.context, cache.pages * cache.page_size))
+    offloading = [x.offloading for x in plans if x.offloading]
+    cache = replace(cache, offloading=_least(offloading) if len(offloading) == len(plans) else None)
+    host = [x.host_weights for x in plans if x.host_weights]
+    if host:
+        cached = min(each.cached_experts for each in host)
+        total = sum(each.bytes for each in host) // len(host)
+        plan = replace(plan, host_weights=replace(host[0], bytes=total, cached_experts=cached))
+    ranks = []
+    for rank, own in zip(plan.ranks, plans, strict=True):
+        # A rank with room to spare uses only as many pages as the tightest.
+        memory = replace(own.memory, kv_cache=own.memory.kv_cache * cache.pages // own.num_pages)
+        ranks.append(replace(rank, memory=memory, bytes_per_token=own.bytes_per_token))
+    ceilings = [x.ceiling_steps_per_s for x in plans if x.ceiling_steps_per_s]
+    return replace(
+        plan,
+        limits=limits,
+        cache=cache,
+        ranks=tuple(ranks),
+        kernel_config=ranks[0].kernel_config,
+        device_name=", ".join(rank.device_name for rank in ranks),
+        ceiling_steps_per_s=min(ceilings) if len(ceilings) == len(plans) else None,
+    )
+
+
+def _least(sizes: Sequence[_Sizes]) -> _Sizes:
+    """A dataclass with the smallest value of each integer field."""
+    first = sizes[0]
+    names = [x.name for x in fields(first) if type(getattr(first, x.name)) is int]  # type: ignore[arg-type]
+    return replace(first, **{x: min(getattr(each, x) for each in sizes) for x in names})  # type: ignore[type-var]
+
+
+def one_card_warning(
+    plan: Plan, devices: Sequence[Device], plan_for: Callable[[Device], Plan]
+) -> str | None:
+    """A warning if the model fits one of the cards, and is estimated to decode faster there."""
+    cards = [recognize(device.name) for device in devices]
+    rates = [1e9 * card.gb_per_s for card in cards if card]
+    if len(rates) < max(len(devices), 2) or plan.host_weights:
+        return None
+    reads = [rank.bytes_per_token or plan.bytes_per_token for rank in plan.ranks]
+    # Each exchange's launch takes SMALL_SUM_S. One card has the same launches but for those.
+    gaps = (plan.launches_per_step - plan.exchanges_per_step) * LAUNCH_GAP_S
+    together = max(x / rate for x, rate in zip(reads, rates, strict=True))
+    together += gaps + plan.exchanges_per_step * SMALL_SUM_S
+    for rate, device in sorted(zip(rates, devices, strict=True), key=lambda pair: -pair[0]):
+        if sum(reads) / rate + gaps >= together * _WORTH_PLANNING:
+            break
+        with suppress(ModelError):
+            alone = plan_for(device)
+            seconds = alone.bytes_per_token / rate + alone.launches_per_step * LAUNCH_GAP_S
+            if seconds < together and not alone.host_weights:
+                return (
+                    f"The model fits one {device.name} with a context of {alone.max_model_len:,}, "
+                    f"and is estimated to decode faster there: {1 / seconds:,.0f} steps/s, against "
+                    f"{1 / together:,.0f} on {len(devices)} cards.\n"
+                    "Unless you need more context or faster prefill, use that card alone."
+                )
+    return None
