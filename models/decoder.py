@@ -167,7 +167,7 @@ class Decoder:
             if start < end:
                 x = None if values is None else values[start - top : end - top]
                 step.run(ops.Paste(x=x, out=out[start:end, : self.config.hidden]))
-        return step.summed(out)
+        return step.summed(out, is_exact=True)
 
     def logits(self, step: Step, hidden: Operand, draft_head: Linear | None = None) -> Tensor:
         """The logits of this rank's share of the vocabulary."""

@@ -86,9 +86,10 @@ class Mailboxes:
     def late_rank(self) -> int | None:
         """The rank whose part did not come in time, if any. The device must be idle."""
         late = int(self.state[0])
-        return late - 1 if late else None
+        return late - 1 if late > 0 else None
 
-    def give_up(self) -> None:
-        """End every wait, now and later. Only a CPU's running kernels can see the host's write."""
-        if self.state.is_cpu:
-            self.state.numpy()[0] = 1 + self.rank
+    def give_up(self) -> bool:
+        """End every wait as if its polls had run out. Only a CPU's running kernels can be told."""
+        if self.state.is_cpu and not self.state.numpy()[0]:
+            self.state.numpy()[0] = -1
+        return self.state.is_cpu

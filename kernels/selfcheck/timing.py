@@ -30,7 +30,9 @@ def profile(
     kinds = defaultdict(list)
     for item in work:
         kinds[item.name].append(item)
-    whole = Recording(backend.queue, work, backend.config)
+    # Ranks may have different numbers of kinds, so only what needs no peer is replayed for each.
+    local = [x for x in work if isinstance(x, HostCall) or x.arguments.get("inbox") is None]
+    whole = Recording(backend.queue, local, backend.config)
 
     def refresh() -> None:
         # Replaying the step refills its buffers, and evicts the timed weights from the caches.

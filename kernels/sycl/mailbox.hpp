@@ -70,6 +70,7 @@ struct Exchange {
 
   // Waits for every peer's flag, or only the owner's. If one does not come in `polls` polls, it notes that peer
   // in state[0]. From then on nothing waits, so the step soon ends, and the host reports it.
+  // The host ends a wait early by making state[0] negative.
   INLINE void await(uint32_t* inbox, bool only_owner, int polls) const {
     volatile int* const late = state;
     _Pragma("nounroll") for (int sender = subgroup_id(); sender < kRanks && leader(); sender += kSubgroups) {
@@ -77,8 +78,8 @@ struct Exchange {
       const volatile uint32_t* const flag = cell(inbox, sender);
       _Pragma("nounroll") for (int poll = 0;; ++poll) {
         acquire();
-        if (int(*flag - turn) >= 0 || *late) break;
-        if (poll == polls) *late = 1 + sender;
+        if (int(*flag - turn) >= 0 || *late > 0) break;
+        if (poll == polls || *late < 0) *late = 1 + sender;
         back_off(poll);
       }
     }

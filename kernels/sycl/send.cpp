@@ -21,6 +21,8 @@ KERNEL(const float* values, const float* results, const float* weights, const in
   } else {
     ++exchange.turn;
   }
+  // A rank that gave up on a peer has wrong values. It sends no more flags, so that its peers fail too.
+  const bool has_given_up = state[0];
   const auto is_wanted = [&](int peer) { return route != kToOwner || peer == exchange.owner(); };
   const auto write = [&](int block, const Floats* halves) {
     UNROLL for (int peer = 0; peer < kRanks; ++peer)
@@ -59,7 +61,7 @@ KERNEL(const float* values, const float* results, const float* weights, const in
   barrier();
   if (subgroup_id() != 0 || !leader()) return;
   UNROLL for (int peer = 0; peer < kRanks; ++peer)
-    if (is_wanted(peer)) *static_cast<volatile uint32_t*>(exchange.cell(mailboxes[peer], rank)) = exchange.turn;
+    if (is_wanted(peer) && !has_given_up) *static_cast<volatile uint32_t*>(exchange.cell(mailboxes[peer], rank)) = exchange.turn;
   state[1 + group_id()] = exchange.turn;
   release();
 }

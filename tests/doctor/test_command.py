@@ -100,7 +100,7 @@ def test_a_trial_that_crashes(no_trial, examine, monkeypatch, trial, fix):
     def crash(*arguments):
         raise ChildError("crashed (Aborted)")
 
-    monkeypatch.setattr(doctor, "try_collectives", lambda devices: {"warning": None})
+    monkeypatch.setattr(doctor, "try_collectives", lambda *_: {"warning": None})
     monkeypatch.setattr(doctor, trial, crash)
     report = examine("-tp", "2")
     (problem,) = report["problems"]

@@ -1,5 +1,7 @@
 """The rules of the estimate, against figures that are worked out by hand."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from benchmarks.xe import report
 from benchmarks.xe.assembly import Listing
 from benchmarks.xe.demands import of_launch
+from benchmarks.xe.demands.collectives import send
 from benchmarks.xe.demands.host import all_reduce, of_host_call, of_torch_call
 from benchmarks.xe.estimate import Demand, NoRuleError, Pass
 from benchmarks.xe.hardware import A770, B70, B580, CASES
@@ -161,12 +164,23 @@ def test_an_all_reduce_pays_for_each_message_and_for_the_ring():
     assert all_reduce(nbytes, 4).seconds(POOR) == pytest.approx(expected)
 
 
-def test_every_sum_between_cards_is_counted(step_of):
-    step = step_of("27B", 2048, ranks=2)
+def test_every_sum_through_xccl_is_counted(step_of):
+    step = step_of("27B", 2048, ranks=2, through_xccl=True)
     calls = [of_host_call(*x, step) for x in step if isinstance(x.item, HostCall)]
-    # One follows the embedding, two each layer, and ten the stages of sampling.
-    assert [call["all-reduce"].messages for call in calls] == [1] * (1 + 2 * 4 + 10)
+    # One follows the embedding, two each layer, and one gathers the logits.
+    assert [call["all-reduce"].messages for call in calls] == [1] * (1 + 2 * 4 + 1)
     assert calls[0]["all-reduce"].peer_bytes == 5120 * 4
+
+
+@pytest.mark.parametrize(("ranks", "rows", "copies"), [(2, 0, 1), (4, 0, 3), (4, 2048, 1.5)])
+def test_a_kernels_sum_pays_for_its_bytes_and_at_least_8_microseconds(step_of, ranks, rows, copies):
+    step = step_of("27B", 2048, rows, ranks=ranks)
+    listing = SimpleNamespace(loops=[SimpleNamespace(loaded=128)])
+    sends = [x for x in step if x.item.name == "send" and isinstance(x.op, ops.Norm)]
+    sent = sum(send(*each, listing, 2048).peer_bytes for each in sends)
+    assert sent == 2 * 4 * copies * max(rows, 1) * 5120 * 2
+    assert Demand(0, peer_bytes=10).seconds(POOR) == 8e-6
+    assert Demand(0, peer_bytes=20e6).seconds(POOR) == pytest.approx(1e-3 + 4e-6)
 
 
 def test_the_host_reads_the_experts_that_are_not_cached(step_of):

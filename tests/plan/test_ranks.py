@@ -59,3 +59,19 @@ def test_the_plan_says_when_one_card_would_be_faster(large, tiny):
     assert "fits one Arc Pro B70" in warnings(tiny("qwen3"), "b70,b70")
     assert not warnings(large, "b70,b70")
     assert "fits one Arc Pro B70" in warnings(tiny("qwen3"), "b50,b70")
+
+
+def test_every_rank_is_fitted_with_its_own_heads(tiny):
+    folder = tiny("qwen3", num_attention_heads=16, num_key_value_heads=2)
+    plan = xrun.make_plan(folder, card="b70,b570,b570,b570")
+    # The second rank shares a KV head with the B70, and so has fewer query heads than the third.
+    assert plan.ranks[1].memory.weights < plan.ranks[2].memory.weights
+
+
+def test_host_memory_is_counted_once_on_unequal_cards(tiny):
+    options = {"n_cpu_moe": 2, "kv_offloading_size": 1}
+    folder = tiny("qwen3_moe", num_attention_heads=8, num_key_value_heads=4)
+    one, two = (xrun.make_plan(folder, card=card, **options) for card in ("b70", "b70,b580"))
+    assert two.host_weights.bytes == pytest.approx(one.host_weights.bytes, rel=0.1)
+    assert two.offloading.pages == pytest.approx(one.offloading.pages, rel=0.05)
+    assert two.offloading.bytes == pytest.approx(one.offloading.bytes, rel=0.05)

@@ -86,7 +86,7 @@ def start_on_threads(model, ranks, **options):
 
     with ranks_as_threads(), mock.patch.object(Runner, "__init__", build_and_keep):
         engine = start(model, tensor_parallel_size=ranks, device="cpu", **options)
-    if engine.plan.backend == "sycl" and "XRUN_COLLECTIVES" not in os.environ:
+    if ranks > 1 and engine.plan.backend == "sycl" and "XRUN_COLLECTIVES" not in os.environ:
         assert engine.runner.program.group.mailboxes, "The all-reduce kernel failed its check."
     engine.runners = [runners[rank] for rank in range(ranks)]
     return engine

@@ -106,10 +106,9 @@ def _facts(report: "Report") -> list[tuple[str, str]]:
         speed = f"sums are right, and 8 KB takes {sums['all_reduce_8kb_ms']} ms"
         rows.append(("Collectives", f"{sums['ranks']} ranks through {sums['path']}: {speed}"))
         for each in sums["paths"]:
-            times = (
-                f"8 KB in {each['all_reduce_8kb_ms']} ms, 4 MB in {each['all_reduce_4mb_ms']} ms"
-            )
-            rows.append(("All-reduce", f"{each['path']}: {times}"))
+            times = "8 KB in {all_reduce_8kb_ms} ms, 4 MB in {all_reduce_4mb_ms} ms"
+            result = "fails its check" if "fault" in each else times.format(**each)
+            rows.append(("All-reduce", f"{each['path']}: {result}"))
     return rows
 
 

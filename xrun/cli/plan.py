@@ -102,7 +102,7 @@ def _decisions(plan: "Plan") -> list[str]:
         if rank.memory:
             share = rank.share / sum(each.share for each in plan.ranks)
             total, weights = format_size(rank.memory.total), format_size(rank.memory.weights)
-            rows[f"  Rank {number}"] = (
+            rows[f"Rank {number}"] = (
                 f"{rank.device_name}, a share of {share:.0%}: {total} of "
                 f"{format_size(rank.memory.available)}, {weights} of it weights"
             )

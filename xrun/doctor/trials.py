@@ -15,7 +15,7 @@ from xrun.engine.distributed.channel import SharedChannel
 from xrun.engine.distributed.collectives import (
     PATHS,
     SMALL_SUM_VALUES,
-    Connection,
+    Collectives,
     chosen_path,
     connect,
     sum_seconds,
@@ -119,7 +119,7 @@ def _sums(backend: Backend, channel: SharedChannel, folder: str, choice: str) ->
     library = "xccl" if backend.workspace.device.type == "xpu" else "gloo"
     names = {"kernel": "xrun's kernel", "distributed": library, "host": "host memory"}
 
-    def through(path: str, turn: str) -> Connection:
+    def through(path: str, turn: str) -> Collectives:
         store = dist.FileStore(f"{folder}/{turn}", channel.size)
         return connect(
             channel,
@@ -130,7 +130,7 @@ def _sums(backend: Backend, channel: SharedChannel, folder: str, choice: str) ->
             _DEADLINE_S,
         )
 
-    usual, paths = through(choice, "usual"), {}
+    usual, paths = through(choice, "usual"), dict[str, dict[str, Any]]()
     # A path that the user has set aside may hang, so only it and the later ones are tried.
     for path in PATHS[PATHS.index(choice) if choice in PATHS else 0 :]:
         found = usual if path == usual.path else through(path, path)
@@ -142,6 +142,8 @@ def _sums(backend: Backend, channel: SharedChannel, folder: str, choice: str) ->
                 "all_reduce_8kb_ms": round(1e3 * small, 3),
                 "all_reduce_4mb_ms": round(1e3 * large, 3),
             }
+        elif path != "kernel" or isinstance(backend, SyclBackend):
+            paths[path] = {"fault": found.warning}
         # Wait for all ranks, since one that went on early would close the others' sockets.
         channel.exchange()
     return {

@@ -34,14 +34,22 @@ _INTEGER_CACHES = ("int8", "int4")
 
 
 def fit(
-    unsized: Plan, options: EngineOptions, models: Models, device: Device, can_offload: bool
+    unsized: Plan,
+    options: EngineOptions,
+    models: Models,
+    device: Device,
+    can_offload: bool,
+    pools_windows: bool = True,
 ) -> Plan:
     """Fill in the plan's batch size, context length and memory. `models` are on the meta device.
 
     With `can_offload`, a short context counts as not fitting, so that the caller offloads experts.
+    Without `pools_windows`, sliding-window layers get no pool of their own.
     """
     model = models.target
     plan = _with_context(unsized, options, model, can_offload)
+    if not pools_windows:
+        plan = plan.with_cache(window=0)
     allowed = plan.max_model_len
     shortest = AMPLE_CONTEXT if can_offload else _SHORTEST_CONTEXT
     least = options.max_model_len or min(allowed, shortest)
@@ -277,7 +285,7 @@ def _with_ceiling(plan: Plan) -> Plan:
         return plan
     host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
     nanoseconds = plan.bytes_per_token / card.gb_per_s
-    nanoseconds += host_reads * plan.tensor_parallel_size / HOST_GB_PER_S
+    nanoseconds += host_reads / plan.own_share / HOST_GB_PER_S
     return replace(plan, ceiling_steps_per_s=round(1e9 / nanoseconds, 1))
 
 

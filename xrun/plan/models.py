@@ -42,14 +42,18 @@ def build_program(
     plan: Plan, models: Models, workspace: Workspace | None = None, group: Group | None = None
 ) -> StepProgram:
     """Build the `StepProgram`. The defaults give one on the meta device, for tracing."""
+    rank = models.loaders[0].shard.rank
+    cached = plan.ranks[rank].cached_experts
+    if cached is None:
+        cached = plan.host_weights.cached_experts if plan.host_weights else 0
     return StepProgram(
         models,
         plan.limits,
         plan.cache,
         workspace or Workspace(META, plan.rounds_activations, plan.dtype),
-        group or _traced_group(plan, models.loaders[0].shard.rank),
+        group or _traced_group(plan, rank),
         draft_vocab_size=plan.speculation.draft_vocab_size if plan.speculation else 0,
-        cached_experts=plan.host_weights.cached_experts if plan.host_weights else 0,
+        cached_experts=cached,
         as_graphs=plan.builds_graphs,
         has_gemm=plan.kernel_config.dpas_lanes > 0,
     )

@@ -84,11 +84,11 @@ def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
         return plan
     if not plan.cache.prefix_caching:
         return plan.with_note("--kv-offloading-size has no effect without prefix caching.")
-    ranks, both, snapshot = plan.tensor_parallel_size, sizes.of(1, 1), sum(sizes.state)
+    share, both, snapshot = plan.own_share, sizes.of(1, 1), sum(sizes.state)
     window_page = sum(sizes.window) if plan.cache.window else 0
-    page, room = both - window_page, int(gibibytes * 2**30) // ranks
+    page, room = both - window_page, int(gibibytes * 2**30 * share)
     if not 0 < both <= room:
-        size = format_size(both * ranks)
+        size = format_size(round(both / share))
         return plan.with_note(f"--kv-offloading-size has no effect: one page takes {size}.")
     window_pages = snapshots = 0
     if window_page:
@@ -100,7 +100,7 @@ def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
         if not snapshots:
             plan = plan.with_note(
                 "--kv-offloading-size holds only pages: a snapshot of the state takes "
-                f"{format_size(snapshot * ranks)}."
+                f"{format_size(round(snapshot / share))}."
             )
     # If every layer uses a sliding window, full-attention pages take no memory and serve only as
     # the prefix cache's index.
@@ -110,7 +110,7 @@ def with_offloading(plan: Plan, sizes: Sizes, gibibytes: float | None) -> Plan:
         pages=pages,
         window_pages=window_pages,
         snapshots=snapshots,
-        bytes=(pages * page + window_pages * window_page + snapshots * snapshot) * ranks,
+        bytes=round((pages * page + window_pages * window_page + snapshots * snapshot) / share),
         pages_a_copy=max(min(_STAGING // both, pages, per_slot), 1),
     )
     return plan.with_cache(offloading=offloading)

@@ -46,7 +46,7 @@ def with_host_weights(
     """Add the offloaded experts to the plan. With `here`, they must fit this machine's RAM."""
     if not layers:
         return plan
-    size = sum(layer.experts.nbytes for layer in layers) * plan.tensor_parallel_size
+    size = round(sum(layer.experts.nbytes for layer in layers) / plan.own_share)
     available = None
     if here:
         _require_cpu_device(plan)
@@ -65,7 +65,7 @@ def with_host_weights(
             raise ModelError(message)
     if plan.device == "cpu":
         # On a CPU, the offloaded experts take from the same memory as the rest of the model.
-        plan = plan.with_memory(available=plan.memory.available - size // plan.tensor_parallel_size)
+        plan = plan.with_memory(available=plan.memory.available - round(size * plan.own_share))
     host = HostWeights(layers=len(layers), bytes=size, available=available)
     return replace(plan, host_weights=host)
 

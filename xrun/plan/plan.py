@@ -59,6 +59,7 @@ class RankPlan:
     kernel_config: KernelConfig
     memory: Memory | None = None  # on unequal devices, each rank's own
     bytes_per_token: int = 0  # likewise
+    cached_experts: int | None = None  # likewise, of each offloaded layer
 
 
 class _Alias(Generic[T]):
@@ -91,6 +92,7 @@ class Plan:
     device_name: str
     tensor_parallel_size: int
     ranks: tuple[RankPlan, ...]
+    own_share: float  # the fraction of the model on the rank that `memory` describes
     widest_sum: int  # the width of the residual stream, or of the drafter's if that is larger
     backend: str
     kernel_config: KernelConfig
@@ -188,7 +190,13 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         """Return flat JSON, where top-level keys replace the nested policy, cache and limits."""
         values: dict[str, Any] = asdict(self) | {"kernel_config": self.kernel_config.to_json()}
-        del values["policy"], values["cache"], values["limits"], values["widest_sum"]
+        del (
+            values["policy"],
+            values["cache"],
+            values["limits"],
+            values["widest_sum"],
+            values["own_share"],
+        )
         for rank in values["ranks"]:
             del rank["kernel_config"]
         aliases = [name for name, member in vars(Plan).items() if isinstance(member, _Alias)]

@@ -211,25 +211,36 @@ class _Planner:
             raise
 
     def _fit(self, policy: Policy, can_offload: bool) -> Plan:
-        """Fit each kind of rank on its own, and keep the limits that suit them all."""
-        plans: dict[RankPlan, Plan] = {}
-        options = self.options
-        while left := [kind for kind in self.rank_plans if kind not in plans]:
-            models = self._models(policy, self.rank_plans.index(left[0]))
+        """Fit the ranks one by one, and keep the limits that suit them all."""
+        # With equal shares on equal devices, rank 0 holds the most, and stands for the others.
+        are_alike = len(set(self.rank_plans)) == 1
+        ranks = range(1 if are_alike else self.ranks)
+        plans: dict[int, Plan] = {}
+        options, pools_windows = self.options, True
+        while left := [rank for rank in ranks if rank not in plans]:
+            rank, models = left[0], self._models(policy, left[0])
+            on = min(range(self.ranks), key=self.budgets.__getitem__) if are_alike else rank
             try:
-                plans[left[0]] = self._fit_rank(left[0], models, options, can_offload)
+                plan = self._fit_shard(models, on, options, can_offload, pools_windows)
             except TooLargeError as error:
                 further = can_offload and offload_more(policy, models.target.experts, error.excess)
                 if not further:
                     raise
                 return self._fit(further, can_offload)
+            plans[rank] = plan
+            # All ranks need one batch size and the same pools. Those that differ are fitted again.
             slots = min(each.max_num_seqs for each in plans.values())
             if any(each.max_num_seqs > slots for each in plans.values()):
                 options = replace(options, max_num_seqs=slots)
-                plans = {kind: each for kind, each in plans.items() if each.max_num_seqs == slots}
-        plan = joined([plans[kind] for kind in self.rank_plans])
-        mirrored = mirror_warnings(self.devices, plan.memory.total)
-        return replace(plan, warnings=(*plan.warnings, *mirrored))
+            pools_windows = pools_windows and bool(plan.window)
+            plans = {
+                x: each
+                for x, each in plans.items()
+                if each.max_num_seqs == slots and bool(each.window) == pools_windows
+            }
+        plan = plans[0] if are_alike else joined([plans[rank] for rank in ranks])
+        mean_bytes = sum(each.memory.total for each in plans.values()) // len(plans)
+        return replace(plan, warnings=(*plan.warnings, *mirror_warnings(self.devices, mean_bytes)))
 
     def _models(self, policy: Policy, rank: int) -> Models:
         def shard() -> Shard:
@@ -243,13 +254,16 @@ class _Planner:
         second = Loader(self.drafter, self.speculation.policy(self.options.dtype), META, shard())
         return Models(model, build_drafter(second), [loader, second])
 
-    def _fit_rank(
-        self, kind: RankPlan, models: Models, options: EngineOptions, can_offload: bool
+    def _fit_shard(
+        self,
+        models: Models,
+        rank: int,
+        options: EngineOptions,
+        can_offload: bool,
+        pools_windows: bool,
     ) -> Plan:
-        """Fit the largest shard of a kind of rank on the tightest device of that kind."""
-        alike = (rank for rank, each in enumerate(self.rank_plans) if each == kind)
-        tightest = min(alike, key=self.budgets.__getitem__)
-        device = self.devices[tightest]
+        """Fit a shard on the device of this rank."""
+        device = self.devices[rank]
         largest = max(tensor.nbytes for each in models.loaders for tensor in each.arena.tensors)
         if largest > LARGEST_TENSOR and not device.is_cpu:
             template = (
@@ -258,9 +272,9 @@ class _Planner:
             )
             name, size = self.checkpoint.name, format_size(largest)
             raise ModelError(ErrorText(template, name=name, size=size))
-        plan = self._unsized_plan(models, tightest)
+        plan = self._unsized_plan(models, rank)
         plan = with_host_weights(plan, models.target.host_experts, options, here=not self.card)
-        return fit(plan, options, models, device, can_offload)
+        return fit(plan, options, models, device, can_offload, pools_windows)
 
     def _unsized_plan(self, models: Models, rank: int) -> Plan:
         """Build the plan without the batch size, context and KV pages, which `fit` chooses."""
@@ -299,6 +313,7 @@ class _Planner:
             device_name=device.name,
             tensor_parallel_size=self.ranks,
             ranks=self.rank_plans,
+            own_share=self.rank_plans[rank].share / sum(each.share for each in self.rank_plans),
             widest_sum=max(each.config.hidden for each in (model, models.drafter) if each),
             backend=options.backend,
             kernel_config=self.rank_plans[rank].kernel_config,

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from xrun.devices.device import Device, recognize
 from xrun.errors import ModelError
+from xrun.models.cache_config import Offloading
 from xrun.plan.plan import Plan
 
 # The estimated times, in the poor case, of the gap after a launch and of a small all-reduce.
@@ -32,28 +33,18 @@ def shares_of(devices: Sequence[Device]) -> list[int]:
 
 def joined(plans: Sequence[Plan]) -> Plan:
     """One plan that fits every rank, from the plan that each would have alone."""
-    if all(each is plans[0] for each in plans):
-        return plans[0]
     plan = min(plans, key=lambda each: (each.num_pages, -each.memory.total / each.memory.available))
     # Fewer pages, snapshots or tokens never take more memory.
     limits, cache = _least([x.limits for x in plans]), _least([x.cache for x in plans])
-    if not cache.window:  # Then the sliding-window layers need a page for each of the others'.
-        cache = replace(
-            cache, pages=min(min(x.num_pages, x.window_pages or x.num_pages) for x in plans)
-        )
-        limits = replace(limits, context=min(limits.context, cache.pages * cache.page_size))
-    offloading = [x.offloading for x in plans if x.offloading]
-    cache = replace(cache, offloading=_least(offloading) if len(offloading) == len(plans) else None)
-    host = [x.host_weights for x in plans if x.host_weights]
-    if host:
-        cached = min(each.cached_experts for each in host)
-        total = sum(each.bytes for each in host) // len(host)
-        plan = replace(plan, host_weights=replace(host[0], bytes=total, cached_experts=cached))
+    cache = replace(cache, offloading=_joined_offloading(plans))
     ranks = []
     for rank, own in zip(plan.ranks, plans, strict=True):
         # A rank with room to spare uses only as many pages as the tightest.
         memory = replace(own.memory, kv_cache=own.memory.kv_cache * cache.pages // own.num_pages)
-        ranks.append(replace(rank, memory=memory, bytes_per_token=own.bytes_per_token))
+        cached = own.host_weights.cached_experts if own.host_weights else None
+        ranks.append(
+            replace(rank, memory=memory, bytes_per_token=own.bytes_per_token, cached_experts=cached)
+        )
     ceilings = [x.ceiling_steps_per_s for x in plans if x.ceiling_steps_per_s]
     return replace(
         plan,
@@ -64,6 +55,15 @@ def joined(plans: Sequence[Plan]) -> Plan:
         device_name=", ".join(rank.device_name for rank in ranks),
         ceiling_steps_per_s=min(ceilings) if len(ceilings) == len(plans) else None,
     )
+
+
+def _joined_offloading(plans: Sequence[Plan]) -> Offloading | None:
+    pools = [(each.offloading, each.own_share) for each in plans if each.offloading]
+    if len(pools) < len(plans):
+        return None
+    least = _least([pool for pool, _ in pools])
+    used = sum(pool.bytes * share * least.pages / max(pool.pages, 1) for pool, share in pools)
+    return replace(least, bytes=round(used))
 
 
 def _least(sizes: Sequence[_Sizes]) -> _Sizes:

@@ -138,6 +138,21 @@ def test_a_peer_that_writes_wrongly_is_caught_at_the_start(monkeypatch, fault, c
     assert connect_and_sum(2, "auto") == [warning] * 2
 
 
+def test_a_rank_that_was_given_up_on_fails_too():
+    """Otherwise it would add parts that its peer has since overwritten."""
+
+    def job(channel):
+        backend, found = connect(channel, None, "kernel", SHAPE._replace(ranks=2))
+        group = replace(found.group, mailboxes=replace(found.group.mailboxes, polls=100))
+        for rank in (1, 0):  # Rank 1 runs the whole step before rank 0 begins it.
+            for _ in range(3 * (rank == channel.rank)):
+                summed(backend, group, torch.ones(1, 32))
+            channel.exchange()
+        return group.mailboxes.late_rank()
+
+    assert on_each_rank(2, job) == [1, 0]
+
+
 def test_memory_that_one_rank_cannot_open_gives_way(monkeypatch):
     opened = itertools.count()
 

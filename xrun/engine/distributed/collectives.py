@@ -19,10 +19,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from xrun.engine.distributed.channel import MESSAGE_BYTES, SharedChannel
-from xrun.engine.distributed.mailboxes import MailboxError, agree, open_mailboxes, polls_for
+from xrun.engine.distributed.mailboxes import (
+    MOST_POLLS,
+    MailboxError,
+    agree,
+    open_mailboxes,
+    polls_for,
+)
 from xrun.errors import ModelError, RunError, UsageError, first_line
 from xrun.kernels import ops
-from xrun.kernels.layouts.mailbox import MailboxShape
+from xrun.kernels.layouts.mailbox import MOST_RANKS, MailboxShape
 from xrun.kernels.op import Op
 from xrun.kernels.runtime.backend import Backend, Run
 from xrun.kernels.runtime.group import Group
@@ -35,6 +41,7 @@ PATHS = ("kernel", "distributed", "host")
 SMALL_SUM_VALUES = 2048
 _TIMED_SUMS, _TURNS = 8, 5
 _CLEARLY_SLOWER = 2  # The kernel also keeps a step in one recording, which a timed sum cannot show.
+_GPU_CHECK_POLLS = 1 << 19
 _CHECK_S = 20  # for a peer's part in the start-up check
 LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=3650)  # torch.distributed's timeout. RankGroup detects stalls instead.
@@ -51,7 +58,7 @@ _ONECCL_DEFAULTS = {
 }
 
 
-class Connection(NamedTuple):
+class Collectives(NamedTuple):
     group: Group
     path: str  # one of PATHS
     warning: str | None = None  # why a faster path was given up
@@ -74,7 +81,7 @@ def connect(
     choice: str,
     shape: MailboxShape | None,
     deadline_s: float,
-) -> Connection:
+) -> Collectives:
     """Connect the ranks by the first path, from `choice` on, whose sums are right on all of them.
 
     Without a `shape` for the mailboxes, the kernel's path is skipped.
@@ -90,11 +97,15 @@ def connect(
         try:
             group = _through_mailboxes(channel, backend, through_host, shape, deadline_s)
             if choice == "kernel" or not _is_slower(channel, backend, group, through_host):
-                return Connection(group, "kernel")
+                return Collectives(group, "kernel")
             if device.type != "cpu":
                 problems.append("The all-reduce kernel is slower than host memory")
         except MailboxError as error:
             problems.append(f"The all-reduce kernel {error}")
+    elif choice == "kernel":
+        problems.append(
+            f"The all-reduce kernel needs the SYCL backend and at most {MOST_RANKS} ranks"
+        )
     # gloo is far slower than host memory, so a CPU uses it only when asked to.
     if choice == "distributed" or (choice != "host" and device.type != "cpu"):
         try:
@@ -104,9 +115,9 @@ def connect(
             problem = f"failed ({first_line(error)})"
         if not any(channel.all_gather(problem)):
             group = replace(through_host, all_reduce=chosen)
-            return Connection(group, "distributed", _warning(problems, "torch.distributed"))
+            return Collectives(group, "distributed", _warning(problems, "torch.distributed"))
         problems.append(f"torch.distributed {problem or 'failed on another rank'}")
-    return Connection(through_host, "host", _warning(problems, "host memory"))
+    return Collectives(through_host, "host", _warning(problems, "host memory"))
 
 
 def sum_seconds(channel: SharedChannel, backend: Backend, group: Group, rows: int = 1) -> float:
@@ -138,8 +149,12 @@ def _through_mailboxes(
     deadline_s: float,
 ) -> Group:
     """A group whose kernels have summed one row and a full mailbox. Raises MailboxError."""
-    # In the check, every rank gives up in time, since all must go on to the next path.
-    mailboxes = open_mailboxes(channel, backend, shape, polls_for(backend, 0, _CHECK_S))
+    # In the check, every rank gives up in time, since all must go on to the next path. A GPU gives
+    # up sooner than in a step, so that even very slow polls end before Linux would reset it.
+    most_polls = _GPU_CHECK_POLLS if backend.queue.device.type != "cpu" else MOST_POLLS
+    mailboxes = open_mailboxes(
+        channel, backend, shape, min(polls_for(backend, 0, _CHECK_S), most_polls)
+    )
     group = replace(host, mailboxes=mailboxes, barrier=channel.exchange)
     width, device = shape.capacity(shape.dtype), backend.workspace.device
     # Each size uses both sets of cells, and then the first again, which a stale cache would spoil.

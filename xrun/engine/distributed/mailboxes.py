@@ -12,7 +12,7 @@ from xrun.kernels.layouts.mailbox import Mailboxes, MailboxShape, SharedMemory
 from xrun.kernels.runtime import sharing
 from xrun.kernels.runtime.sycl_backend import SyclBackend
 
-_MOST_POLLS = 2**31 - 1
+MOST_POLLS = 2**31 - 1
 # A GPU's poll is estimated to take 0.5 µs. Linux resets a GPU whose job takes 5 s.
 _GPU_POLLS = 1 << 22
 _CPU_POLL_S = 260e-6  # a sleep of 200 µs in sycl/mailbox.hpp, and Linux's slack
@@ -30,8 +30,8 @@ def polls_for(backend: SyclBackend, rank: int, deadline_s: float) -> int:
         return _GPU_POLLS
     # Rank 0 ends the others when a step fails, and they must outlast any time that it is suspended.
     if rank or not deadline_s or backend.config.is_for_gpu:
-        return _MOST_POLLS
-    return min(_BRIEF_POLLS + int(_SHARE_OF_DEADLINE * deadline_s / _CPU_POLL_S), _MOST_POLLS)
+        return MOST_POLLS
+    return min(_BRIEF_POLLS + int(_SHARE_OF_DEADLINE * deadline_s / _CPU_POLL_S), MOST_POLLS)
 
 
 def open_mailboxes(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import monotonic, perf_counter
+from time import monotonic, perf_counter, sleep
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -44,6 +44,7 @@ T = TypeVar("T")
 
 _START_UP_S = 60.0  # the minimum timeout, in seconds, for a worker that is importing or loading
 _COMPILING_S = 120.0  # added to that for the first all-reduce, whose kernels may need compiling
+_ANSWER_S = 0.3  # for a waiting kernel to note whom it waits for
 _FROZEN_S = 1.0  # A worker with no heartbeat for this long is named as the cause of a stall.
 
 
@@ -227,7 +228,7 @@ class RankGroup:
             frozen = self._frozen_workers(during, worker_timers, frozen_s)
             is_late = job_timer.note(heartbeats()) >= deadline_s if deadline_s else bool(frozen)
             if is_late:
-                ranks = frozen or (workers.laggards() if workers else [0])
+                ranks = frozen or self._awaited() or (workers.laggards() if workers else [0])
                 raise self._stall(ranks, during, deadline_s or frozen_s)
 
         try:
@@ -241,6 +242,15 @@ class RankGroup:
             if cause := loss or device_fault(symptom):
                 raise cause from symptom
             raise
+
+    def _awaited(self) -> list[int]:
+        """The rank for whose part a kernel is waiting, if any. This ends that wait."""
+        for own in self._mailboxes:
+            if own.give_up():
+                sleep(_ANSWER_S)
+                late = own.late_rank()
+                return [] if late is None else [late]
+        return []
 
     def _frozen_workers(
         self, during: str, timers: dict[int, StallTimer], seconds: float, ticks: float = 1
