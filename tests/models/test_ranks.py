@@ -12,6 +12,7 @@ from tests.support.drive import (
     answer_all,
     assert_drafts_match,
     assert_gives_reference,
+    logits,
     plan_for,
     prompt,
     request,
@@ -19,10 +20,11 @@ from tests.support.drive import (
     tokens_of,
     updates_for,
 )
-from tests.support.oracle import reference_tokens
+from tests.support.oracle import reference_logits, reference_tokens
 from tests.support.tiny_configs import FAMILIES
 from xrun.devices.device import Device
 from xrun.errors import ModelError
+from xrun.kernels.layouts.mailbox import MailboxShape
 from xrun.kernels.op import HostCall
 from xrun.models.families import open_model
 from xrun.plan.dump import Sketch
@@ -193,3 +195,15 @@ def test_each_rank_holds_its_share_of_the_weights(tiny, on_ranks, apart):
     for runner in engine.runners:
         (down,) = runner.program.model.layers[0].feed_forward.experts.down.matrices
         assert down.weight.nbytes == 8 * 768 * 128 * torch.float32.itemsize / 4
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_parts_in_bfloat16_as_between_cards_stay_near_transformers(
+    tiny, on_ranks, monkeypatch, ranks
+):
+    shape_of = MailboxShape.of
+    monkeypatch.setattr(MailboxShape, "of", lambda *sizes: shape_of(*sizes[:3], "bfloat16"))
+    model, tokens = tiny("llama"), prompt(70)
+    found, expected = logits(on_ranks(model, ranks), tokens), reference_logits(model, tokens)
+    # The lower bound shows that the parts were rounded. bfloat16 has 8 bits.
+    assert 2**-14 < (found - expected).norm() / expected.norm() < 2**-7

@@ -162,7 +162,9 @@ class Plan:
         if self.backend != "sycl" or not 1 < self.tensor_parallel_size <= MOST_RANKS:
             return None
         rows = self.limits.rows + self.limits.chunk
-        return MailboxShape.of(self.tensor_parallel_size, rows, self.widest_sum, self.dtype)
+        # 16 bits halve the traffic between cards. CPU ranks share memory, so they need not round.
+        dtype = "float32" if self.device == "cpu" else self.dtype
+        return MailboxShape.of(self.tensor_parallel_size, rows, self.widest_sum, dtype)
 
     def shard(self, rank: int) -> Shard:
         return Shard(rank, self.tensor_parallel_size, [each.share for each in self.ranks])
