@@ -197,7 +197,7 @@ def test_each_rank_holds_its_share_of_the_weights(tiny, on_ranks, apart):
         assert down.weight.nbytes == 8 * 768 * 128 * torch.float32.itemsize / 4
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_parts_in_bfloat16_as_between_cards_stay_near_transformers(
     tiny, on_ranks, monkeypatch, ranks
 ):
