@@ -146,8 +146,10 @@ def test_plans_that_host_memory_could_not_mirror_bring_a_warning(
 
     cards(2, **{ISOLATE: isolate})
     both = 2 * plan(1 << 40).memory.total
-    assert not plan(both).warnings
-    assert [f"{ISOLATE}=1" in each for each in plan(both - 1).warnings] == [True] * (not isolate)
+    (always,) = plan(both).warnings
+    assert "use that card alone" in always  # The model is too small to gain from a second card.
+    added = set(plan(both - 1).warnings) - {always}
+    assert [f"{ISOLATE}=1" in each for each in added] == [True] * (not isolate)
 
 
 def test_an_unknown_choice_is_refused(cards):
