@@ -28,6 +28,7 @@ from xrun.kernels.layouts.mailbox import MailboxShape
 from xrun.kernels.op import HostCall
 from xrun.models.families import open_model
 from xrun.plan.dump import Sketch
+from xrun.plan.plan import Plan
 from xrun.sampling import Sampling
 
 BACKENDS = ["sycl", "torch"]
@@ -201,8 +202,12 @@ def test_each_rank_holds_its_share_of_the_weights(tiny, on_ranks, apart):
 def test_parts_in_bfloat16_as_between_cards_stay_near_transformers(
     tiny, on_ranks, monkeypatch, ranks
 ):
-    shape_of = MailboxShape.of
-    monkeypatch.setattr(MailboxShape, "of", lambda *sizes: shape_of(*sizes[:3], "bfloat16"))
+    def as_on_cards(plan):
+        return MailboxShape.of(
+            ranks, plan.limits.rows + plan.limits.chunk, plan.widest_sum, "bfloat16"
+        )
+
+    monkeypatch.setattr(Plan, "mailbox", property(as_on_cards))
     model, tokens = tiny("llama"), prompt(70)
     found, expected = logits(on_ranks(model, ranks), tokens), reference_logits(model, tokens)
     # The lower bound shows that the parts were rounded. bfloat16 has 8 bits.
