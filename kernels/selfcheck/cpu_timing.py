@@ -128,7 +128,8 @@ def _timed_ops(matmuls: Sequence[Matmul], rows: int) -> Iterator[Matmul]:
             return
         left -= weight.nbytes
         for tensor in weight.tensors:
-            tensor.view(torch.uint8).add_(0)  # Pages that were never written all share one frame.
+            # Linux maps all unwritten pages to one page of zeros, which would stay in the cache.
+            tensor.view(torch.uint8).add_(0)
         yield Matmul(
             weight=weight,
             x=build.input_operand(rows, weight.width, op.rounded),

@@ -57,9 +57,10 @@ class RankPlan:
     device_name: str
     share: int  # of each layer, out of the sum of all ranks' shares
     kernel_config: KernelConfig
-    memory: Memory | None = None  # on unequal devices, each rank's own
-    bytes_per_token: int = 0  # likewise
-    cached_experts: int | None = None  # likewise, of each offloaded layer
+    # These are set only on unequal devices. Otherwise the plan's own figures hold for every rank.
+    memory: Memory | None = None
+    bytes_per_token: int = 0
+    cached_experts: int | None = None  # of each offloaded layer
 
 
 class _Alias(Generic[T]):

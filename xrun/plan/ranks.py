@@ -14,7 +14,8 @@ from xrun.plan.plan import Plan
 LAUNCH_GAP_S, SMALL_SUM_S = 4e-6, 8e-6
 _NEARLY_EQUAL = 1.1  # Devices whose memory differs by less than this factor get equal shares.
 _SHARE_UNIT = 1 << 30
-# One card is planned for if a rough estimate is within this factor. Ranks read some weights twice.
+# A one-card plan is made only if its rough time is under this multiple of the ranks' time. The
+# rough time is too high, since it counts replicated weights once for each rank.
 _WORTH_PLANNING = 1.2
 
 _Sizes = TypeVar("_Sizes")

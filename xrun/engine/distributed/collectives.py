@@ -40,7 +40,9 @@ CHOICE = "XRUN_COLLECTIVES"
 PATHS = ("kernel", "distributed", "host")
 SMALL_SUM_VALUES = 2048
 _TIMED_SUMS, _TURNS = 8, 5
-_CLEARLY_SLOWER = 2  # The kernel also keeps a step in one recording, which a timed sum cannot show.
+# The kernel is dropped only if it is this many times slower than host memory. It also saves
+# splitting the step's graph at each all-reduce, which the timing does not measure.
+_CLEARLY_SLOWER = 2
 _GPU_CHECK_POLLS = 1 << 19
 _CHECK_S = 20  # for a peer's part in the start-up check
 LOOPBACK = "127.0.0.1"
@@ -157,7 +159,8 @@ def _through_mailboxes(
     )
     group = replace(host, mailboxes=mailboxes, barrier=channel.exchange)
     width, device = shape.capacity(shape.dtype), backend.workspace.device
-    # Each size uses both sets of cells, and then the first again, which a stale cache would spoil.
+    # A mailbox is double-buffered. Each size runs three times, so that the third reuses the first's
+    # buffer, and fails if a cache returns stale values.
     for turn, rows in enumerate([1] * 3 + [shape.slots] * 3):
         # These whole numbers and their sums are exact in bfloat16.
         pattern = ((torch.arange(rows * width) + turn) % 7 + 1).float().view(rows, width)
