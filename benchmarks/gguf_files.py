@@ -6,13 +6,14 @@ import json
 import os
 import random
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from xrun.checkpoint import Checkpoint
@@ -23,6 +24,8 @@ from xrun.prompt.tokenizer import Tokenizer
 CONVERTER_VERSION = 1  # part of the files' names; raise it when their contents change
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 TOLERANCE = 0.01  # float16 rounding gives about 0.001, and a wrong rotary layout over 0.1
+_NEED_IMPORTANCE = ("IQ1", "IQ2", "IQ3_XXS")
+_CALIBRATION, _CALIBRATION_TOKENS = Path(__file__).parents[1] / "README.md", 256
 
 
 class GgufFiles:
@@ -38,27 +41,27 @@ class GgufFiles:
         """The file of a type such as F16 or Q4_0, written if it is missing."""
         path = self._folder / f"{gguf_type}.gguf"
         if not path.exists():
-            partial = path.with_suffix(f".{os.getpid()}.partial")
+            unfinished = path.with_suffix(f".{os.getpid()}.partial")
             try:
                 if gguf_type == "F16":
-                    write_f16(self._checkpoint, partial)
+                    write_f16(self._checkpoint, unfinished)
                 else:
-                    quantize(self.path("F16"), partial, gguf_type)
-                partial.replace(path)
+                    quantize(self.path("F16"), unfinished, gguf_type, self._checkpoint.folder)
+                unfinished.replace(path)
             finally:
-                partial.unlink(missing_ok=True)
+                unfinished.unlink(missing_ok=True)
         return path
 
     def with_vocabulary(self, gguf_type: str) -> Path:
         """The same tensors in a file that can chat: with the tokenizer and the chat template."""
         path = self._folder / f"{gguf_type}.chat.gguf"
         if not path.exists():
-            partial = path.with_suffix(f".{os.getpid()}.partial")
+            unfinished = path.with_suffix(f".{os.getpid()}.partial")
             try:
-                add_vocabulary(self._checkpoint, self.path(gguf_type), partial)
-                partial.replace(path)
+                add_vocabulary(self._checkpoint, self.path(gguf_type), unfinished)
+                unfinished.replace(path)
             finally:
-                partial.unlink(missing_ok=True)
+                unfinished.unlink(missing_ok=True)
         return path
 
     def verify(self) -> None:
@@ -167,9 +170,36 @@ def interleave_rotary_pairs(tensor: torch.Tensor, head_dim: int) -> torch.Tensor
     return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def quantize(source: Path, target: Path, gguf_type: str) -> None:
+def input_importance(folder: Path) -> dict[str, np.ndarray]:
+    """A Llama's importance matrix: each linear layer's mean squared input, by GGUF tensor name."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    found = {}
+
+    def record(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
+        found[f"{names.get_name(name)}.weight"] = inputs[0][0].square().mean(0).numpy()
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(partial(record, name))
+    tokens = AutoTokenizer.from_pretrained(folder).encode(_CALIBRATION.read_text())
+    with torch.inference_mode():
+        model(torch.tensor([tokens[:_CALIBRATION_TOKENS]]))
+    return found
+
+
+def quantize(source: Path, target: Path, gguf_type: str, original: Path) -> None:
+    """`original` is the model's folder, from which the smallest types get an importance matrix."""
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = gguf.LlamaFileType[f"MOSTLY_{gguf_type}"]
+    if gguf_type.startswith(_NEED_IMPORTANCE):
+        importance = input_importance(original)
+        entries = [
+            (name.encode(), np.ctypeslib.as_ctypes(values), len(values))
+            for name, values in importance.items()
+        ]
+        # An empty entry ends the list.
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
     paths = os.fsencode(source), os.fsencode(target)
     if llama_cpp.llama_model_quantize(*paths, ctypes.pointer(settings)):
         raise RunError(f"llama.cpp cannot write {target}. Free disk space, or change --cache.")

@@ -91,6 +91,16 @@ ROWS = {
         Row(name="gguf", weights=Q4_K_M, target=1.9),
         Row(name="gguf-prefill", weights=Q4_K_M, target=2.9, phase="prefill"),
         Row(name="q4_0-prefill", weights=Q4_0, target=1.5, phase="prefill", openvino=True),
+        *(
+            Row(
+                name=kind.lower() + suffix,
+                weights=Weights("the same file", None, kind),
+                target=target,
+                phase=phase,
+            )
+            for kind in ("IQ3_XXS", "IQ2_M", "Q2_K")
+            for suffix, phase, target in (("", "decode", 1.2), ("-prefill", "prefill", 1.5))
+        ),
         Row(name="default", weights=UNQUANTIZED, target=1.05, model=DEFAULT_MODEL),
         Row(
             name="default-prefill",

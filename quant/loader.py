@@ -18,7 +18,7 @@ from xrun.checkpoint import Checkpoint
 from xrun.checkpoint.gguf import mapping
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.io.cache import fingerprint
-from xrun.kernels.layouts import packed
+from xrun.kernels.layouts import codebooks, packed
 from xrun.kernels.layouts.operand import round_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, Format, PackedWeight
 from xrun.kernels.runtime.backend import Backend
@@ -26,7 +26,7 @@ from xrun.kernels.runtime.kernel import source_version
 from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.progress import Progress
 from xrun.quant.columns import Columns
-from xrun.quant.formats import ggml
+from xrun.quant.formats import ggml, ggml_codebooks
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.detect import (
     UNUSED_SCALES,
@@ -222,7 +222,7 @@ class Loader:
         label = label.replace("draft", "draft head")
         if self.shard.size > 1:
             label += f", rank {self.shard.rank} of {self.shard.size}"
-        modules = ggml, packed, mapping
+        modules = ggml, ggml_codebooks, packed, codebooks, mapping
         code = source_version("quantize"), *(inspect.getsource(module) for module in modules)
         return SavedWeights(
             fingerprint(checkpoint.identity, contents, STRETCHES, code),

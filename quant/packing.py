@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.operand import BLOCK, divide_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES, FLOATS, PANEL, PackedWeight
 from xrun.kernels.ops import Quantize
 from xrun.kernels.runtime.backend import Backend
@@ -83,7 +83,15 @@ class Packing:
             found = found if picked is None else found[:, picked]
             return _pad(staged(found, out.codes).to(out.codes.device), height, width)
 
-        codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
+        def of_blocks(grid: MatrixReader, count: int) -> Tensor:
+            """Read the rank's part of a matrix that has `count` values for each block."""
+            start, width = (x // BLOCK * count for x in (own.start, out.width))
+            return read(grid, slice(start, start + width), None, width)
+
+        if out.format.codebook:
+            codes = of_blocks(stored.codes, out.format.block_codes)
+        else:
+            codes = read(stored.codes, slice(own.start, own.stop), order, out.width)
         if self.quantizes:
             _quantize(codes, out, work, gains)
         elif groups is None:
@@ -96,9 +104,8 @@ class Packing:
                 grid and read(grid, held, groups - held.start, len(groups))
                 for grid in (stored.scales, stored.zeros)
             )
-            if stored.subscales:
-                start, count = (x // stored.subblock * each for x in (own.start, out.width))
-                small = read(stored.subscales, slice(start, start + count), None, count)
+            if stored.subscales and out.bytes is not None:
+                small = of_blocks(stored.subscales, out.format.block_bytes)
             out.write(codes, scales, small)
 
 

@@ -86,6 +86,11 @@ class Loop:
         return [each.size for each in self.code if each.name.startswith(("load.ugm", "load.slm"))]
 
     @cached_property
+    def local_gathers(self) -> int:
+        """The loop's loads from local memory in which each lane has its own address."""
+        return sum(each.name.startswith("load.slm") and each.lanes > 1 for each in self.code)
+
+    @cached_property
     def store_sizes(self) -> list[int]:
         """The bytes of each of the loop's stores to global memory."""
         return [each.size for each in self.code if each.name.startswith("store.ugm")]

@@ -36,6 +36,7 @@ class Pass(NamedTuple):
     total: float  # over all threads
     rows: int = 0  # activation rows that one iteration of a matmul's loop serves
     fresh: float = 1  # the share of its loads that miss the core's own cache
+    gather_turns: float = 1  # of local memory, for a load in which each lane has its own address
 
     @property
     def turns(self) -> float:
@@ -51,7 +52,9 @@ class Pass(NamedTuple):
 
     @property
     def l1_accesses(self) -> float:
-        return self.turns * sum(divide_up(width, L1_BYTES) for width in self.loop.load_sizes)
+        accesses = sum(divide_up(width, L1_BYTES) for width in self.loop.load_sizes)
+        conflicts = self.loop.local_gathers * (self.gather_turns - 1)
+        return self.turns * (accesses + conflicts)
 
 
 @dataclass(frozen=True)

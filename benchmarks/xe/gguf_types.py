@@ -19,7 +19,8 @@ from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.variants import choose
 from xrun.quant.formats.ggml import LAYOUTS
 
-TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")
+TYPES += ("Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 ROWS = (1, 2, 4, 8)
 _HEIGHT, _WIDTH = 5120, 17408
 
@@ -42,7 +43,8 @@ def demands(name: str, device: str) -> list[Demand]:
     ]
     launches = [next(iter(choose(op, XE2).lower(workspace))) for op in matmuls]
     listings = build_all(spirv_images(find_runtime(), {x.kernel for x in launches}), device)
-    assert not any(listing.faults for listing in listings.values()), name
+    faults = [fault for listing in listings.values() for fault in listing.faults]
+    assert not faults, (name, faults)
     return [
         of_launch(op, x, listings[x.kernel], 0) for op, x in zip(matmuls, launches, strict=True)
     ]

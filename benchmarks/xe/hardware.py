@@ -8,6 +8,8 @@ LOCAL_STEPS = tuple(size << 10 for size in (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 
 # What a core moves in the time of one instruction. Both are assumed.
 L1_BYTES = 128  # from its own cache or its local memory, in at most one load
 L2_BYTES = 32  # from the cache that all cores share
+# The mean turns of local memory's 16 banks for sixteen lookups, by the copies of their codebook.
+GATHER_TURNS = {1: 3.1, 8: 2, 16: 1}
 # The most that a kernel of ours is credited with, whatever its counts allow. Integers get double.
 MOST_ATTENTION_FLOPS = 90e12
 MOST_MATMUL_FLOPS = 125e12

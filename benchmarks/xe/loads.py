@@ -173,6 +173,8 @@ WORKS = (
     _prefill(_MIX),
     _turn(_MIX, 200),
     _streams(_MIX, 32, 2048),
+    _decode("27B-Q2_K_XL", "decode-b580", card=B580, kv_cache_dtype="int4"),
+    _prefill("27B-Q2_K_XL", "prefill-b580", card=B580, kv_cache_dtype="int4"),
     *_basic(_MOE),
     *(_drafted(_MOE, "mtp", rows) for rows in (4, 8)),
     _turn(_MOE, 200),

@@ -12,10 +12,12 @@ from tests.support.real_sizes import (
     QWEN4_35B,
     QWEN_27B,
     QWEN_35B,
+    UD_Q2_K_XL,
     describe,
     in_int4_with_head,
     write_release,
     write_sparse,
+    write_sparse_gguf,
 )
 from tests.support.tiny_configs import HYBRID
 
@@ -29,12 +31,17 @@ class Model(NamedTuple):
     settings: dict[str, Any]
     packed: bool  # whether the model is stored as AutoRound's INT4, and not quantized at load
     mtp_head: Callable[[Tensors], Tensors] | None = None  # the head's tensors outside its layer
+    gguf_types: dict[str, float] | None = None  # for a GGUF file, each type's share of the weights
 
     @property
     def quantization(self) -> str:
-        return "auto" if self.packed or self.settings is GPT_OSS_20B else "int4"
+        is_stored = self.packed or self.gguf_types or self.settings is GPT_OSS_20B
+        return "auto" if is_stored else "int4"
 
     def write(self, folder: Path, **changes: Any) -> Path:
+        if self.gguf_types:
+            write_sparse_gguf(folder, self.settings | changes, self.gguf_types)
+            return folder
         if not self.packed:
             write_release(folder, self.settings | changes)
             return folder
@@ -100,6 +107,7 @@ def write_dflash(folder: Path) -> Path:
 MODELS = {
     "27B": Model(HYBRID | QWEN_27B, packed=True),
     "27B-mix": Model(HYBRID | QWEN_27B, packed=False),
+    "27B-Q2_K_XL": Model(HYBRID | QWEN_27B, packed=False, gguf_types=UD_Q2_K_XL),
     "35B-A3B": Model(HYBRID | QWEN_35B, packed=False, mtp_head=_plain_head),
     "Coder": Model(
         CODER | {"model_type": "qwen3_moe", "max_position_embeddings": 262144}, packed=False

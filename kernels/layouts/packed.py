@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xrun.kernels.layouts.codebooks import CODEBOOKS, Codebook
 from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.kernels.runtime.kernel import Constant
 
@@ -21,12 +22,14 @@ FLOATS = {
 }
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
 SCALES = FLOATS | {"e8m0": torch.float8_e8m0fnu}
-# The lookup tables of 4-bit codes: GGUF's non-linear IQ4_NL, and MXFP4's floats.
+# The lookup tables of 4-bit codes: GGUF's non-linear IQ4_NL, and the floats of MXFP4 and NVFP4.
 TABLES = {
     "nl4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
     "e2m1": (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6),
 }
-INTEGER_BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8} | dict.fromkeys(TABLES, 4)
+# The bits of a weight that lie in `codes`.
+INTEGER_BITS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 8)} | dict.fromkeys(TABLES, 4)
+INTEGER_BITS |= {kind: book.words for kind, book in CODEBOOKS.items()}
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -45,7 +48,8 @@ class Format:
     zeros: bool = False
     # Whether offsets are stored, in the scales' dtype; never for int8 or a lookup table.
     offsets: bool = False
-    # The columns of a GGUF sub-block, 16 or 32. Each has int8 multipliers for scale and offset.
+    # The columns of a sub-block, 16 or 32. Each has subscales, which multiply its scale and offset.
+    # They are int8, but two nibbles for int2 (Q2_K) and FP8 for e2m1 (NVFP4).
     subblock: int = 0
 
     @property
@@ -59,7 +63,27 @@ class Format:
     @property
     def value_bits(self) -> int:
         """The bits of an integer code's value. A lookup table gives bytes."""
+        if self.codebook:
+            return self.codebook.value_bits
         return 8 if self.kind in TABLES else self.bits
+
+    @property
+    def codebook(self) -> Codebook | None:
+        return CODEBOOKS.get(self.kind)
+
+    @property
+    def block_codes(self) -> int:
+        """How many codes `PackedWeight.write` takes for a block. A codebook's are packed bytes."""
+        return 4 * self.bits if self.codebook else BLOCK
+
+    @property
+    def block_bytes(self) -> int:
+        """The bytes that a row's block takes for its subscales, or for a codebook's tail."""
+        if self.codebook:
+            return self.codebook.tail_bytes
+        if not self.subblock:
+            return 0
+        return BLOCK // self.subblock * (1 if self.kind == "int2" else 1 + self.offsets)
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -94,9 +118,9 @@ class PackedWeight:
         if not format.group:
             return cls(format, codes, None, None)
         scales = allocate((panels, groups * each, PANEL), SCALES[format.scale])
-        if not (format.subblock or format.zeros):
+        count = groups if format.zeros else width // BLOCK * format.block_bytes
+        if not count:
             return cls(format, codes, scales, None)
-        count = width // format.subblock * each if format.subblock else groups
         return cls(format, codes, scales, allocate((panels, count, PANEL), torch.uint8))
 
     @property
@@ -139,11 +163,11 @@ class PackedWeight:
         Each matrix must have PANEL rows for each of this weight's panels.
         """
         bits = self.format.bits
-        if bits < 8:
-            quads = codes.unflatten(1, (-1, 8, 4))
-            planes = [_pack_fields(quads & 15, 4)]
-            if bits > 4:
-                planes.append(_pack_fields(quads >> 4, bits - 4))
+        if bits < 8 and not self.format.codebook:
+            quads, low_bits = codes.unflatten(1, (-1, 8, 4)), _low_bits(bits)
+            planes = [_pack_fields(quads & (1 << low_bits) - 1, low_bits)]
+            if bits > low_bits:
+                planes.append(_pack_fields(quads >> low_bits, bits - low_bits))
             codes = torch.cat(planes, 2).flatten(1)
         words = codes.contiguous().view(torch.int32)
         for packed, plain in ((self.codes, words), (self.scales, scales), (self.bytes, bytes)):
@@ -154,12 +178,16 @@ class PackedWeight:
     def dequantize(self) -> Tensor:
         """The weights as a row-major float32 matrix [panels * PANEL, width]."""
         format = self.format
+        if format.codebook:
+            tails = None if self.bytes is None else _rows(self.bytes)
+            return format.codebook.decode(_rows(self.codes), tails) * self._factor(0)
         codes = _rows(self.codes).view(FLOATS.get(format.kind, torch.uint8))
         if format.bits < 8:
-            low, high = codes.unflatten(1, (-1, format.bits, 4)).tensor_split([4], 2)
-            quads = _unpack_fields(low, 4)
-            if format.bits > 4:
-                quads |= _unpack_fields(high, format.bits - 4) << 4
+            low_bits = _low_bits(format.bits)
+            low, high = codes.unflatten(1, (-1, format.bits, 4)).tensor_split([low_bits], 2)
+            quads = _unpack_fields(low, low_bits)
+            if format.bits > low_bits:
+                quads |= _unpack_fields(high, format.bits - low_bits) << low_bits
             codes = quads.flatten(1)
         weight = codes.float()
         if format.kind in TABLES:
@@ -178,13 +206,23 @@ class PackedWeight:
         format, own = self.format, slice(which, None, 1 + self.format.offsets)
         assert self.scales is not None
         factor = self._spread(_rows(self.scales.float())[:, own], format.group)
-        if format.subblock and self.bytes is not None:
-            subscales = _rows(self.bytes).view(torch.int8)[:, own]
-            factor = factor * self._spread(subscales, format.subblock)
-        return factor
+        if not format.subblock or format.codebook or self.bytes is None:
+            return factor
+        subscales = _rows(self.bytes)
+        if format.kind == "int2":
+            subscales = subscales >> 4 * which & 15
+        else:
+            subscales = subscales.view(FLOATS["e4m3"] if format.kind == "e2m1" else torch.int8)
+            subscales = subscales[:, own]
+        return factor * self._spread(subscales, format.subblock)
 
     def _spread(self, grouped: Tensor, columns: int) -> Tensor:
         return grouped.float().repeat_interleave(columns, 1)[:, : self.width]
+
+
+def _low_bits(bits: int) -> int:
+    """How many of a code's bits are packed together. Its higher bits follow in other words."""
+    return 4 if bits >= 4 else 2
 
 
 def _pack_fields(quads: Tensor, bits: int) -> Tensor:

@@ -23,7 +23,9 @@ def form_of(op: MatmulInputs, config: KernelConfig) -> str:
         )
     if config.simd in ("vnni", "avx_vnni"):
         return "Quads"
-    return "Narrow" if config.simd == "avx2" and format.value_bits < 8 else "Shorts"
+    if config.simd != "avx2" or format.value_bits == 8:
+        return "Shorts"
+    return "Narrow" if format.value_bits <= 6 else "Quads"
 
 
 def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:
@@ -33,9 +35,11 @@ def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> 
     centre = 0
     if op.rounded and not (format.bits == 4 and (format.offsets or format.zeros)):
         centre = 1 << format.value_bits - 1
+    # A block is summed in halves if they have their own scales, or if its sum would overflow.
+    overflows = form == "Narrow" and format.value_bits == 6
+    halves = 2 if op.rounded and (format.subblock == 16 or overflows) else 1
     words, packed = _WORDS[form], op.x.values
     if form != "Singles":
-        halves = 2 if format.subblock == 16 else 1
         words += 1 + 2 * halves if op.rounded else 0
         packed = workspace.take("matmul input", rows, blocks * words, dtype=torch.int32)
         kernel = config.kernel("cpu_matmul_input", Form=form, kHalves=halves, kCentre=centre)
@@ -46,6 +50,7 @@ def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> 
         **format.constants,
         **op.gating,
         Form=form,
+        kHalves=halves,
         kCentre=centre,
         kRows=config.rows,
         kTiles=config.tiles,

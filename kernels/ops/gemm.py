@@ -5,6 +5,7 @@ import math
 import torch
 
 from xrun.kernels.config import KernelConfig
+from xrun.kernels.layouts.codebooks import CODEBOOKS
 from xrun.kernels.layouts.operand import BLOCK, divide_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES, TABLES, PackedWeight
 from xrun.kernels.op import Work
@@ -20,7 +21,8 @@ _MOST_ROUNDING = 64
 # is as wide. Integers need a second set of sums, to scale.
 _INTEGER_ROWS, _HALF_ROWS = {8: 16, 16: 32}, {8: 16, 16: 80}
 _TIGHT_ROWS = 64  # the rows that fit when costly formats are expanded to float16
-_COSTLY = (*TABLES, "e4m3", "e5m2")  # the formats that take the most instructions to expand
+# The formats that take the most instructions to expand.
+_COSTLY = (*TABLES, *CODEBOOKS, "e4m3", "e5m2")
 # This many sub-groups share a panel's expansion, if the runs of rows are enough to leave few idle.
 _SHARERS, _SHARED_RUNS = 4, 12
 SHORT_ROWS = 32  # A matmul of up to this many rows gets a smaller kernel.

@@ -31,6 +31,7 @@ _GEMM_FORMATS = (
 )
 _DPAS_ROWS = 16  # the most input rows that a DPAS matmul holds in registers
 _LOCAL_BYTES = 1 << 16  # the most shared local memory that a GPU work-group may use
+_COPIED_ENTRIES = 4096  # the most words that copies of a codebook take of that memory
 
 # How a GPU matmul splits K: among many sub-groups if it has few outputs ("wide"), or among few if K
 # is short ("narrow").
@@ -131,10 +132,14 @@ class Matmul(MatmulInputs):
     def lower(self, config: KernelConfig, workspace: Workspace, unit: str = "plain") -> Work:
         weight, rounded = self.weight, self.rounded
         sides, held = 2 if self.gated else 1, self._held_rows(config, unit)
-        subgroups = config.subgroups
+        subgroups, book, copies = config.subgroups, weight.format.codebook, 1
+        # IQ3 has a lookup for every four weights, so bank conflicts would set its speed.
+        if book and book.entry_size == 4 and self._split() != "narrow":
+            copies = _COPIED_ENTRIES >> book.index_bits
         if subgroups > 1:
             wanted = {"usual": subgroups, "wide": 32, "narrow": 2}[self._split()]
-            subgroups = min(wanted, _LOCAL_BYTES // (sides * held * PANEL * 4))
+            free = _LOCAL_BYTES - (4 * copies << book.index_bits if book else 0)
+            subgroups = min(wanted, free // (sides * held * PANEL * 4))
         kernel = config.kernel(
             "matmul",
             subgroups,
@@ -144,6 +149,7 @@ class Matmul(MatmulInputs):
             Matrix=("int8" if rounded else self.dtype) if unit == "dpas" else "void",
             kEmulated=config.emulates_dpas and unit == "dpas",
             **self.gating,
+            kCopies=copies,
             kRows=held,
             kTiles=config.tiles,
         )

@@ -66,7 +66,10 @@ class Activate(Op):
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         kernel = config.kernel("activate", Gate=self.activation)
         strides = {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
-        yield self.launch(kernel, self.out.rows, blocks=self.out.blocks, **strides)
+        rows, blocks = self.out.rows, self.out.blocks
+        most_splits = divide_up(blocks, config.subgroups) if config.is_for_gpu else 1
+        splits = min(divide_up(config.groups, rows), most_splits)
+        yield self.launch(kernel, rows * splits, blocks=blocks, splits=splits, **strides)
 
     @classmethod
     def case(cls, build: CaseBuilder, activation: str = "Silu") -> Self:

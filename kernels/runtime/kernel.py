@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from xrun.io.cache import fingerprint
+from xrun.kernels.layouts.codebooks import CODEBOOKS
 
 # How a kernel's 16 lanes are compiled. "subgroup" is a GPU sub-group. The last four are one CPU
 # vector, with the byte dot products of AVX-512, AVX-VNNI, AVX2 or none. "strict" is "subgroup" with
@@ -78,13 +79,17 @@ class Kernel:
         )
 
     def _body(self) -> str:
-        lines = [
-            f"using {key} = {value};"
-            if isinstance(value, str)
-            else f"constexpr int {key} = {value:d};"
-            for key, value in (("kSubgroups", self.subgroups), *self.constants)
-        ]
+        constants = ("kSubgroups", self.subgroups), *self.constants
+        lines = [_declaration(key, value) for key, value in constants]
         return "\n".join([*lines, _labelled(f"{self.file}.cpp", self.text)])
+
+
+def _declaration(key: str, value: Constant) -> str:
+    if not isinstance(value, str):
+        return f"constexpr int {key} = {value:d};"
+    if book := CODEBOOKS.get(value):
+        return f"{book.source}\nusing {key} = Codebook<{book.name}>;"
+    return f"using {key} = {value};"
 
 
 def translation_unit(simd: Simd, kernels: Iterable[Kernel]) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xrun.kernels.config import MANY_ROWS
+from xrun.kernels.layouts.codebooks import CODEBOOKS
 from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up, round_up
 from xrun.kernels.layouts.packed import FLOATS, PANEL, TABLES, Format, PackedWeight
 from xrun.kernels.layouts.pages import Pages
@@ -31,7 +32,8 @@ FORMATS = (
     Format("e4m3", 128, "bfloat16"),
     Format("e5m2", 352, "float32"),
 )
-# The in-memory formats of GGUF's Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K, IQ2_S.
+# The in-memory formats of GGUF's Q4_K, Q5_K, Q6_K, IQ4_XS, IQ4_NL, MXFP4, Q5_0, Q4_1, Q2_K, Q3_K,
+# NVFP4, TQ2_0 and the other IQ types.
 GGUF_FORMATS = (
     Format("int4", 256, "float16", offsets=True, subblock=32),
     Format("int5", 256, "float16", offsets=True, subblock=32),
@@ -41,8 +43,11 @@ GGUF_FORMATS = (
     Format("e2m1", 32, "e8m0"),
     Format("int5", 32, "float16"),
     Format("int4", 32, "float16", offsets=True),
-    Format("int4", 64, "float16", offsets=True, subblock=16),
-    Format("int8", 256, "float32", subblock=16),
+    Format("int2", 64, "float16", offsets=True, subblock=16),
+    Format("int3", 256, "float16", subblock=16),
+    Format("e2m1", 704, subblock=16),
+    Format("int2", 256, "float16"),
+    *(Format(kind, 256, "float16", subblock=book.subblock) for kind, book in CODEBOOKS.items()),
 )
 _GUARD = 256  # guard bytes on each side of a test tensor, which reveal out-of-bounds writes
 EXACT = 2e-5  # the relative tolerance for float32 sums that differ only in the order of addition
@@ -152,7 +157,9 @@ class CaseBuilder:
         counts = (1 if x is None else x.shape[1] for x in (weight.scales, weight.bytes))
         scale_count, byte_count = counts
         spread, levels = columns**-0.5, 1 << min(format.bits, 8)
-        if format.is_integer:
+        if format.codebook:
+            codes = self.integers(0, 256, size[0], size[1] // BLOCK * format.block_codes).byte()
+        elif format.is_integer:
             extent = 2 * max(TABLES[format.kind]) if format.kind in TABLES else levels
             codes, spread = self.integers(0, levels, *size).byte(), 4 * spread / extent
         else:
@@ -161,6 +168,8 @@ class CaseBuilder:
         if format.offsets:
             scales[:, 1::2] *= levels / 2
         bytes = self.integers(0, 256 if format.subblock else levels, size[0], byte_count)
+        if format.kind == "e2m1":
+            bytes %= 0x68  # NVFP4's subscales are FP8, and these are positive and under 64.
         weight.write(codes, scales.abs() if format.scale == "e8m0" else scales, bytes)
         return weight
 

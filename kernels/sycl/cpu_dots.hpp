@@ -4,7 +4,7 @@
 //   Form     A word holds        Instructions
 //   Singles  one float32         a multiply-add
 //   Pairs    two bfloat16        vdpbf16ps
-//   Quads    four bytes          vpdpbusd
+//   Quads    four bytes          vpdpbusd; or vpmaddubsw and vpmaddwd, for codes of up to 7 bits
 //   Narrow   four bytes          vpmaddubsw, with sums of 16 bits; for codes of up to 6 bits
 //   Shorts   two 16-bit integers vpmaddwd; for 8-bit codes without vpdpbusd, since vpmaddubsw would saturate
 //
@@ -50,10 +50,19 @@ struct Pairs {
 // In the integer forms, the weights are unsigned and the input is signed.
 struct Quads {
   static constexpr int kSteps = 8;
+  INLINE static Words product(Words weights, Words x) {
+#ifdef DOTS_AVX2
+    return by_halves([](Half weights, Half x) { return vpmaddwd(vpmaddubsw(weights, x), Half(0x00010001)); }, weights, x);
+#else
+    return add(0u, weights, x);
+#endif
+  }
   INLINE static Words add(Words sums, Words weights, Words x) {
 #ifdef DOTS_VNNI
     asm volatile("vpdpbusd %2, %1, %0" : "=v"(sums) : "v"(weights), "v"(x), "0"(sums));
     return sums;
+#elif defined(DOTS_AVX2)
+    return by_halves([](Half sums, Half more) { return vpaddd(sums, more); }, sums, product(weights, x));
 #else
     return by_halves([](Half sums, Half weights, Half x) __attribute__((always_inline)) {
       // Without the prefix, the assembler chooses AVX-512's encoding.

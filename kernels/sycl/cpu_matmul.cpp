@@ -8,7 +8,7 @@ constexpr bool kIsInteger = !kSame<Form, Singles> && !kSame<Form, Pairs>;
 // Unrounded input meets whole dequantized weights, since an offset would cancel most of a sum's digits.
 constexpr bool kDequantizes = Packed::kInteger && !kIsInteger;
 constexpr bool kScales = Packed::kScaled && !kDequantizes, kSubtracts = kIsInteger && (Stored::kOffsets || Stored::kZeros);
-constexpr int kSteps = Form::kSteps, kHalves = kIsInteger ? Stored::kHalves : 1;
+constexpr int kSteps = Form::kSteps;
 constexpr int kPanelTiles = kPanel / kLanes, kSides = kGated ? 2 : 1;
 // A block is decoded in pieces, each of which gives kPieceSteps words for each lane.
 constexpr int kPieces = Packed::kInteger ? 8 : Packed::kWordsPerBlock, kPieceSteps = kSteps / kPieces;
@@ -50,7 +50,7 @@ struct PackedBlock {
     const int line = divide_up(piece * P::kWordsPerBlock, kPieces);
     if (line < divide_up((piece + 1) * P::kWordsPerBlock, kPieces)) prefetcher.line(line * kPanelTiles + first_tile + tile);
     Words packed;
-    if constexpr (P::kInteger) packed = P::quad(stored, piece);
+    if constexpr (P::kInteger) packed = P::quad(stored, factors[tile], piece);
     else packed = stored(piece);
     UNROLL for (int step = 0; step < kPieceSteps; ++step) {
       if constexpr (kSame<Form, Shorts>) words[step] = packed >> step * 8 & 0x00ff00ff;
@@ -59,7 +59,7 @@ struct PackedBlock {
       else words[step] = bits_of(P::code(packed, step));
     }
   }
-  INLINE Floats scale(int half, int tile) const { return factors[tile].scale[half]; }
+  INLINE Floats scale(int half, int tile) const { return factors[tile].scale[half % Stored::kHalves]; }
   INLINE Floats offset(int half, int tile) const {
     const Stored::Factors& own = factors[tile];
     if constexpr (kZeros) return (own.zero - float(kCentre)) * own.scale[half];
@@ -72,14 +72,21 @@ struct PackedBlock {
 struct Reader {
   const Stored& panel;
   const bool side_by_side;
+  Words (*const indices)[4];  // room for a codebook's indices, which `gather` reads from memory
   int block = 0, group = 0, left = panel.group_blocks;
 
   // With kWidth of 1, the block has only tile `first`, as its tile 0.
-  template <int kWidth>
+  template <int kWidth, class P = Packed>
   INLINE PackedBlock at(int first) const {
     const uint32_t* codes = panel.codes + int64_t(block) * Stored::kBlockWords;
     PackedBlock result{codes + first * kLanes, {codes, side_by_side}, first};
     panel.factors<kWidth>(group, block, first * kLanes, result.factors);
+    if constexpr (P::kEntries)
+      UNROLL for (int tile = 0; tile < kWidth; ++tile) {
+        const auto stored = [&](int index) { return load_raw(result.codes + index * kPanel + tile * kLanes); };
+        P::unpack_indices(stored, result.factors[tile], indices[tile]);
+        result.factors[tile].indices = indices[tile];
+      }
     return result;
   }
 
@@ -131,7 +138,7 @@ INLINE void add_block(const Weights& weights, const Input* const* rows, int64_t 
             Words& sum = sums[row][tile];
             if (at > half * kSteps / kHalves) sum = F::add(sum, words[tile][step], x.words[at]);
             else if constexpr (kWraps<F, kCentre>) sum = F::add(x.corrections[half], words[tile][step], x.words[at]);
-            else if constexpr (kSame<F, Narrow>) sum = F::product(words[tile][step], x.words[at]);
+            else if constexpr (kSame<F, Narrow> || kSame<F, Quads>) sum = F::product(words[tile][step], x.words[at]);
             else sum = F::add(0u, words[tile][step], x.words[at]);
           }
     }
@@ -184,6 +191,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
        int pairs, int shared_run, int side_by_side) {
   Totals totals[kSides][kMostRows + kRows];
   const Block* inputs[kMostRows + kRows];
+  Words indices[kPanelTiles][4];
   const int run = group_id() / panels, out_panel = group_id() % panels;
   int panel = out_panel, first = run * group_rows, last = lesser(rows, first + group_rows), skipped = 0;
   if (run == shared_run) {
@@ -201,7 +209,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side) {
       const Stored weights = PANEL_AT(panel * kSides + side);
-      const Reader reader{weights, side_by_side != 0};
+      const Reader reader{weights, side_by_side != 0, indices};
       for (int row = 0; row < round_up(height, kRows); ++row) totals[side][row][0] = totals[side][row][1] = 0.f;
       if (height > kMostDirect) multiply_by_chunks(reader, inputs, height, blocks, totals[side]);
       else for (int top = 0; top < height; top += kRows)

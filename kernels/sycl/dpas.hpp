@@ -51,10 +51,10 @@ struct MatrixPanel : Stored {
     else return 0;
   }
 
-  INLINE static Column column(const Words* words, int tile, int step) {
+  INLINE static Column column(const Words* words, const Lookup& lookup, int tile, int step) {
     Column out;
     Words quads[8];
-    if constexpr (kBytes) Packed::expand(words + tile, kTiles, quads);
+    if constexpr (kBytes) Packed::expand(words + tile, kTiles, lookup, quads);
     UNROLL for (int at = 0; at < 8; ++at) {
       if constexpr (kAsStored) {
         out[at] = quads[at];
@@ -102,7 +102,7 @@ struct MatrixPanel : Stored {
       this->template factors<kTiles>(group, block, 0, factors);
       UNROLL for (int tile = 0; tile < kTiles; ++tile) {
         Column weights[kSteps];
-        UNROLL for (int step = 0; step < kSteps; ++step) weights[step] = column(words, tile, step);
+        UNROLL for (int step = 0; step < kSteps; ++step) weights[step] = column(words, factors[tile], tile, step);
         UNROLL for (int half = 0; half < kHalves; ++half) {
           const auto own_half = [&](Column whole) {
             UNROLL for (int at = 0; at < 8; ++at) whole[at] = at * kHalves / 8 == half ? whole[at] : 0;

@@ -36,11 +36,11 @@ template <class Codes>
 constexpr int kSpareBits = kZeros ? 0 : 8 - Codes::kValueBits;
 
 template <class Codes>
-INLINE Column byte_column(const Words* words, float zero) {
+INLINE Column byte_column(const Words* words, const Stored::Factors& factors) {
   Column column;
   Words quads[8];
-  Codes::expand(words, 2, quads);
-  const Words less_zero = (128 - int(zero)) * 0x01010101u;
+  Codes::expand(words, 2, factors, quads);
+  const Words less_zero = (128 - int(factors.zero)) * 0x01010101u;
   UNROLL for (int at = 0; at < 8; ++at) {
     if constexpr (kZeros) column[at] = (quads[at] + less_zero) ^ 0x80808080;
     else if constexpr (kSame<Weight, int4>) column[at] = (words[at / 2 * 2] << (at % 2 ? 0 : 4) & 0xf0f0f0f0) ^ 0x80808080;
@@ -84,7 +84,7 @@ INLINE void multiply_bytes(const Stored& panel, Input x, int begin, int end, Tot
         Sums<int8> sums[kEights];
         UNROLL for (int step = 0; step < kRounding; ++step) {
           const int at = part * kRounding + step;
-          const Column column = byte_column<Codes>(words[at] + tile, factors[tile].zero);
+          const Column column = byte_column<Codes>(words[at] + tile, factors[tile]);
           UNROLL for (int eight = 0; eight < kEights; ++eight) sums[eight] = unit::multiply<int8>(rows[at][eight], column, step ? sums[eight] : start);
         }
         UNROLL for (int eight = 0; eight < kEights; ++eight)
@@ -111,7 +111,7 @@ INLINE Column half_column(const Words* words, const Words* quads, const Stored::
     const int shift = column % 4 * 8;  // A byte is converted where it stands, and the scale makes up for that.
     float value;
     if constexpr (Codes::kInteger) value = float(quads[column / 4] & 0xffu << shift) * (scale * (1.f / (1 << shift))) - offset;
-    else value = Codes::code(words[column / Packed::kPerWord * 2], column % Packed::kPerWord) * scale;
+    else value = Codes::code(words[column / Codes::kPerWord * 2], column % Codes::kPerWord) * scale;
     halves[at] = kSame<Half, bfloat16> ? __builtin_bit_cast(Vec<uint16_t, 2>, value).y : encode<float16>(value);
   }
   Column column = __builtin_bit_cast(Column, halves);
@@ -119,11 +119,6 @@ INLINE Column half_column(const Words* words, const Words* quads, const Stored::
     UNROLL for (int at = 0; at < 8; ++at) column[at] = words[(8 * step + at) * 2];
   return unit::arranged(column);
 }
-
-template <class Codes, class = void>
-constexpr bool kIsTable = false;
-template <class Codes>
-constexpr bool kIsTable<Codes, std::enable_if_t<Codes::kTable>> = true;
 
 template <class Codes = Packed>
 INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, Totals& totals) {
@@ -136,9 +131,9 @@ INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, To
     load_runs<2 * kWords>(codes, words);
     panel.factors<2>(group, block, 0, factors);
     // A table's lookup needs the registers that the rows would take.
-    if constexpr (kIsTable<Codes>)
+    if constexpr (Codes::kTable)
       UNROLL for (int tile = 0; tile < 2; ++tile) {
-        Codes::expand(words + tile, 2, quads[tile]);
+        Codes::expand(words + tile, 2, factors[tile], quads[tile]);
         UNROLL for (int at = 0; at < 8; ++at) quads[tile][at] = unit::in_registers(quads[tile][at]);
       }
     UNROLL for (int step = 0; step < 2; ++step) {
@@ -146,8 +141,8 @@ INLINE void multiply_halves(const Stored& panel, Input x, int begin, int end, To
       x.next_step(rows);
       if (!issue_loads(x.packed)) return;
       UNROLL for (int tile = 0; tile < 2; ++tile) {
-        if constexpr (Codes::kInteger && !kIsTable<Codes>)
-          if (step == 0) Codes::expand(words + tile, 2, quads[tile]);
+        if constexpr (Codes::kInteger && !Codes::kTable)
+          if (step == 0) Codes::expand(words + tile, 2, factors[tile], quads[tile]);
         const Column column = half_column<Codes>(words + tile, quads[tile], factors[tile], step);
         UNROLL for (int eight = 0; eight < kEights; ++eight) totals[eight][tile] = unit::multiply<Half>(rows[eight], column, totals[eight][tile]);
       }
@@ -168,7 +163,7 @@ INLINE void multiply_shared(const Stored& panel, Input x, int blocks, int sharer
     load_runs<2 * kWords>(panel.codes + int64_t(block) * Stored::kBlockWords, words);
     panel.factors<2>(block / panel.group_blocks, block, 0, factors);
     UNROLL for (int tile = 0; tile < 2; ++tile) {
-      if constexpr (Codes::kInteger) Codes::expand(words + tile, 2, quads);
+      if constexpr (Codes::kInteger) Codes::expand(words + tile, 2, factors[tile], quads);
       UNROLL for (int step = 0; step < 2; ++step) {
         const Column column = half_column<Codes>(words + tile, quads, factors[tile], step);
         store_local<8>(column_at(2 * sharer + step, tile), __builtin_bit_cast(Vec<uint32_t, 8>, column));
@@ -220,10 +215,13 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
     const int64_t first_step = kBytes ? begin : 2 * begin;
     const Input x{reinterpret_cast<const uint16_t*>(packed) + (first_step * stride + lesser(row, last)) * kLanes,
                   packed_scales + int64_t(begin / kRounding) * stride + row, stride};
+    // A codebook borrows the half of `shared` that is free until the sums are stored.
+    const Entries entries = copy_codebook<Packed, 1>(shared + kSubgroups * kSharedRows * kPanel / 2);
     // A sub-group past the last panel or row must still meet the barriers, so it repeats the last.
     if constexpr (kSharers > 1)
-      multiply_shared(PANEL_AT(lesser(panel, panels - 1)), x, blocks, own / across, shared + own % across * kSharers * kBlock * kPanel / 2, totals);
-    else if (count > 0 && begin < blocks) multiply(PANEL_AT(panel), x, begin, lesser(blocks, begin + share), totals);
+      multiply_shared(PANEL_AT(lesser(panel, panels - 1), entries), x, blocks, own / across, shared + own % across * kSharers * kBlock * kPanel / 2, totals);
+    else if (count > 0 && begin < blocks) multiply(PANEL_AT(panel, entries), x, begin, lesser(blocks, begin + share), totals);
+    if constexpr (Packed::kEntries) barrier();
 
     _Pragma("nounroll") for (int done = 0; done < kRows; done += kSharedRows) {
       // A sub-group's part of `shared` is [tile][row][lane], so each vector of sums is stored as it stands.

@@ -92,6 +92,16 @@ INLINE void add_to(int* counter, int amount) {
 }
 INLINE void prefetch(const void*) {}
 
+// Looks up the low or the high sixteen bits of `pairs`.
+INLINE Words gather(const uint32_t* table, Words pairs, int half) { return table[uint16_t(pairs >> 16 * half)]; }
+
+// Takes each byte from `set` if bit `place` of that byte of `flags` is set, and else from `clear`.
+// The two bytes must have the same lowest bit, which lets two places share a shift.
+INLINE Words choose_bytes(Words flags, int place, Words set, Words clear) {
+  const Words mask = (flags >> place / 2 * 2 & 0x01010101 << place % 2) * (255 >> place % 2);
+  return (set & mask) | (clear & ~mask);
+}
+
 // Xe has no byte shuffle. packed.hpp looks tables up in another way.
 template <uint64_t kLow, uint64_t kHigh>
 Words shuffle_bytes(Words indices);

@@ -101,6 +101,42 @@ INLINE auto group_largest(V value) { return largest(value); }
 INLINE void add_to(int* counter, int amount) { *counter += amount; }
 INLINE void prefetch(const void* line) { asm volatile("prefetcht1 (%0)" : : "r"(uint64_t(line))); }
 
+// Looks up the low or the high sixteen bits of `pairs`.
+INLINE Words gather(const uint32_t* table, const Words& pairs, int half) {
+#ifdef DOTS_VECTOR
+  return each_lane<uint32_t>([&](int lane) { return table[uint16_t(pairs[lane] >> 16 * half)]; });
+#else
+  // Eight loads take 0.6 of vpgatherdd's time on Zen 3. Left to order them itself, the compiler spills the indices.
+  const auto eight = [&](int first) __attribute__((always_inline)) {
+    Vec<uint32_t, kLanes / 2> found;
+    asm volatile("movzwl (%1), %%eax\n vbroadcastss (%2,%%rax,4), %0\n"
+                 ".irp lane, 1, 2, 3, 4, 5, 6, 7\n"
+                 "movzwl 4*\\lane(%1), %%eax\n vbroadcastss (%2,%%rax,4), %%ymm15\n vpblendd $1<<\\lane, %%ymm15, %0, %0\n"
+                 ".endr"
+                 : "=x"(found) : "r"(uint64_t(&pairs) + 4 * first + 2 * half), "r"(uint64_t(table)) : "rax", "xmm15", "memory");
+    return found;
+  };
+  Words found;
+  found.lo = eight(0), found.hi = eight(8);
+  return found;
+#endif
+}
+
+// Takes each byte from `set` if bit `place` of that byte of `flags` is set, and else from `clear`.
+INLINE Words choose_bytes(Words flags, int place, Words set, Words clear) {
+#if defined(DOTS_VNNI) || defined(DOTS_VECTOR)
+  const Words mask = (flags >> place & 0x01010101) * 255;
+  return (set & mask) | (clear & ~mask);
+#else
+  const Words tops = flags << (7 - place);
+  Vec<uint32_t, kLanes / 2> low, high;
+  asm("vpblendvb %3, %2, %1, %0" : "=x"(low) : "x"(clear.lo), "x"(set.lo), "x"(tops.lo));
+  asm("vpblendvb %3, %2, %1, %0" : "=x"(high) : "x"(clear.hi), "x"(set.hi), "x"(tops.hi));
+  clear.lo = low, clear.hi = high;
+  return clear;
+#endif
+}
+
 // Looks up each byte's low four bits in a table of sixteen bytes.
 template <uint64_t kLow, uint64_t kHigh>
 INLINE Words shuffle_bytes(Words indices) {

@@ -12,7 +12,8 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
        const int* sources, const uint32_t* shared_codes, const Scale* shared_scales, const uint8_t* shared_bytes,
        OPERAND(x), OPERAND(out), int rows, int group_rows, int panels, int blocks, int group_blocks, int pairs, int shared_run) {
   constexpr int kSides = kGated ? 2 : 1;
-  LOCAL(float, sums, kSubgroups * kSides * kRows * kPanel);
+  constexpr int kSums = kSubgroups * kSides * kRows * kPanel;
+  LOCAL(float, sums, kSums + Packing<Weight>::kEntries * kCopies);
   // Groups that read the same weights run together, so that all but one find them cached.
   const int together = runs ? 1 : divide_up(rows, group_rows);
   const int run = together > 1 ? group_id() % together : group_id() / panels, out_panel = group_id() / together % panels;
@@ -23,6 +24,8 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
   } else if (runs) {
     panel += runs[3 * run] * panels, first = runs[3 * run + 1], last = first + runs[3 * run + 2];
   }
+  if (Packing<Weight>::kEntries && first >= last) return;
+  const Entries entries = copy_codebook<Packing<Weight>, kCopies>(reinterpret_cast<uint32_t*>(sums + kSums));
   const int share = divide_up(blocks, kSubgroups), begin = subgroup_id() * share, end = lesser(blocks, begin + share);
 
   for (int row = first; row < last; row += kRows) {
@@ -33,7 +36,7 @@ KERNEL(const uint32_t* codes, const Scale* scales, const uint8_t* bytes, const f
       offsets[r] = int64_t(sources ? sources[at] : at - skipped) * x_stride;
     }
     _Pragma("nounroll") for (int side = 0; side < kSides; ++side)
-      on_its_unit(PANEL_AT(panel * kSides + side))
+      on_its_unit(PANEL_AT(panel * kSides + side, entries))
           .multiply_some<kRows>(count, AS_OPERAND(x), offsets, begin, end,
                                 sums + (subgroup_id() * kSides + side) * kRows * kPanel);
     barrier();

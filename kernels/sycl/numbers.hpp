@@ -11,6 +11,8 @@ using float32 = float;
 // sixteen signed bytes in kLow and kHigh, divided by kPerUnit.
 template <int kWidth, uint64_t kLow = 0, uint64_t kHigh = 0, int kPerUnit = 1>
 struct Integer {};
+using int2 = Integer<2>;
+using int3 = Integer<3>;
 using int4 = Integer<4>;
 using int5 = Integer<5>;
 using int6 = Integer<6>;

@@ -28,11 +28,25 @@ INLINE Words select_bit(const Words* planes) {
   }
 }
 
+// A lane's view of a codebook: entry i is first[i × stride].
+struct Entries {
+  const uint32_t* first;
+  int stride;
+};
+
+// What codebook.hpp needs beside a block's words.
+struct Lookup {
+  Entries entries;
+  Words tail;
+  const Words* indices;  // as `unpack_indices` writes them
+  mutable Words entry;   // the latest one looked up, which may hold the next quad too
+};
+
 // How one row's block of 32 codes is packed into 32-bit words.
 template <class Weight>
 struct Packing {
-  static constexpr bool kInteger = false, kWhole = false, kScaled = sizeof(Weight) == 1;
-  static constexpr int kBits = 8 * sizeof(Weight), kPerWord = 32 / kBits, kWordsPerBlock = kBits;
+  static constexpr bool kInteger = false, kWhole = false, kTable = false, kScaled = sizeof(Weight) == 1;
+  static constexpr int kBits = 8 * sizeof(Weight), kPerWord = 32 / kBits, kWordsPerBlock = kBits, kEntries = 0;
   static constexpr float kMiddle = 0, kUnit = 1;
 
   INLINE static Floats code(Words word, int index) { return decode<Weight>(word >> index * kBits); }
@@ -41,7 +55,7 @@ struct Packing {
 template <int kWidth, uint64_t kLow, uint64_t kHigh, int kPerUnit>
 struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   static constexpr bool kInteger = true, kScaled = true, kTable = kLow != 0;
-  static constexpr int kBits = kWidth, kPerWord = kBits == 8 ? 4 : 8, kWordsPerBlock = kBits;
+  static constexpr int kBits = kWidth, kPerWord = kBits == 8 ? 4 : 8, kWordsPerBlock = kBits, kEntries = 0;
   static constexpr int kValueBits = kTable ? 8 : kBits;
   static constexpr bool kWhole = kTable || kBits % 4;  // whether decoding needs all of a block's words
   static constexpr float kMiddle = 1 << (kValueBits - 1), kUnit = 1.f / kPerUnit;
@@ -51,23 +65,23 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   INLINE static Floats code(Words word, int index) { return convert<float>(convert<int32_t>(word >> shift(index) & ((1 << kBits) - 1))); }
 
   // A block's values as unsigned bytes, four neighbours in each of eight quads. `word` gives the block's words.
-  // The high bits of 5- and 6-bit codes follow in separate words, each already in the byte of its code.
+  // The high bits of 3-, 5- and 6-bit codes follow in separate words, each already in the byte of its code.
   template <class Word>
-  INLINE static Words quad(Word word, int index) {
-    constexpr int kExtra = kBits % 4;
-    Words bytes = kBits == 8 ? word(index) : word(index / 2) >> index % 2 * 4 & 0x0f0f0f0f;
+  INLINE static Words quad(Word word, const Lookup&, int index) {
+    constexpr int kLowBits = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2, kExtra = kBits - kLowBits;
+    Words bytes = word(index * kLowBits / 8) >> index * kLowBits % 8 & ((1 << kLowBits) - 1) * 0x01010101u;
     if constexpr (kExtra) {
-      const Words high = word(4 + index * kExtra / 8);
+      const Words high = word(kLowBits + index * kExtra / 8);
       const int place = index * kExtra % 8;
-      bytes |= (place > 4 ? high >> (place - 4) : high << (4 - place)) & ((1 << kExtra) - 1) * 0x10101010u;
+      bytes |= (place > kLowBits ? high >> (place - kLowBits) : high << (kLowBits - place)) & ((1 << kExtra) - 1) * (0x01010101u << kLowBits);
     }
     if constexpr (kTable) return shuffle_bytes<kLow ^ kSigns, kHigh ^ kSigns>(bytes);
     else return bytes;
   }
 
-  INLINE static void expand(const Words* words, int stride, Words* quads) {
+  INLINE static void expand(const Words* words, int stride, const Lookup& lookup, Words* quads) {
     if constexpr (kTable && kOnGpu) look_up(words, stride, quads, std::make_integer_sequence<int, 8>());
-    else UNROLL for (int index = 0; index < 8; ++index) quads[index] = quad([&](int at) { return words[at * stride]; }, index);
+    else UNROLL for (int index = 0; index < 8; ++index) quads[index] = quad([&](int at) { return words[at * stride]; }, lookup, index);
   }
 
  private:
@@ -90,6 +104,8 @@ struct Packing<Integer<kWidth, kLow, kHigh, kPerUnit>> {
   }
 };
 
+#include "codebook.hpp"
+
 // One panel. weight = (code - zero) × scale - offset, as in Python's Format.
 template <class Code, class Scale, bool kHasZeros, bool kHasOffsets, int kSubblock>
 struct Weights {
@@ -98,41 +114,69 @@ struct Weights {
   static constexpr bool kZeros = kHasZeros, kOffsets = kHasOffsets;
   static constexpr bool kPlain = !(Packed::kWhole || kOffsets || kSubblock);
   static constexpr int kHalves = kSubblock == 16 ? 2 : 1, kFloats = 1 + kOffsets;
-  static constexpr int kBlockWords = Packed::kWordsPerBlock * kPanel, kBlockBytes = kSubblock ? kHalves * kFloats * kPanel : 0;
+  static constexpr int block_bytes() {
+    if constexpr (Packed::kEntries) return Packed::kTailBytes;
+    else return kSubblock ? kHalves * (kSame<Code, int2> ? 1 : kFloats) : 0;
+  }
+  static constexpr int kRowBytes = block_bytes(), kBlockBytes = kRowBytes * kPanel, kBlockWords = Packed::kWordsPerBlock * kPanel;
 
   const uint32_t* codes;  // [blocks][kWordsPerBlock][kPanel]
   const Scale* scales;    // [groups][kFloats][kPanel]
-  const uint8_t* bytes;   // zeros, [groups][kPanel]; or subscales, [blocks][kHalves][kFloats][kPanel]
+  const uint8_t* bytes;   // zeros, [groups][kPanel]; or subscales or a codebook's tails, [blocks][kRowBytes][kPanel]
+  Entries entries;
   int group_blocks;
 
-  INLINE static Weights at(int64_t index, const uint32_t* codes, const Scale* scales, const uint8_t* bytes, int blocks, int group_blocks) {
+  INLINE static Weights at(int64_t index, const uint32_t* codes, const Scale* scales, const uint8_t* bytes, int blocks, int group_blocks,
+                           Entries entries = global_entries()) {
     const int64_t first_group = index * divide_up(blocks, group_blocks) * kPanel;
     return {codes + index * blocks * kBlockWords, scales + first_group * kFloats,
-            bytes + (kSubblock ? index * blocks * kBlockBytes : first_group), group_blocks};
+            bytes + (kSubblock ? index * blocks * kBlockBytes : first_group), entries, group_blocks};
   }
 
-  struct Factors { Floats zero, scale[kHalves], offset[kHalves]; };
+  INLINE static Entries global_entries() {
+    if constexpr (Packed::kEntries) return {Packed::entries(), 1};
+    else return {};
+  }
+
+  struct Factors : Lookup { Floats zero, scale[kHalves], offset[kHalves]; };
 
   // Loads one block's zeros, scales and offsets, for kTiles runs of sixteen rows from row `first` on.
   template <int kTiles>
   INLINE void factors(int group, int block, int first, Factors* out) const {
+    constexpr int kSmall = greater(kRowBytes, int(kZeros));
     Floats floats[kFloats][kTiles];
-    Lanes<uint8_t> small[kHalves * kFloats][kTiles];
+    Lanes<uint8_t> small[greater(kSmall, 1)][kTiles];
     if constexpr (Packed::kScaled && kTiles == 2) load_many<kFloats * 2>(scales + group * kFloats * kPanel, *floats);
     else UNROLL for (int at = 0; at < kFloats; ++at) floats[at][0] = floats[at][kTiles - 1] = Packed::kScaled ? load(scales + (group * kFloats + at) * kPanel + first) : Floats(1.f);
-    if constexpr (kZeros || kSubblock) {
+    if constexpr (kSmall) {
       const uint8_t* from = bytes + (kZeros ? group * kPanel : block * kBlockBytes) + first;
-      if constexpr (kTiles == 2) load_runs<kHalves * kFloats * 2>(from, *small);
-      else UNROLL for (int at = 0; at < kHalves * kFloats; ++at) small[at][0] = load_raw(from + at * kPanel);
+      if constexpr (kTiles == 2) load_runs<kSmall * 2>(from, *small);
+      else UNROLL for (int at = 0; at < kSmall; ++at) small[at][0] = load_raw(from + at * kPanel);
     }
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-      out[tile].zero = kZeros ? convert<float>(convert<int32_t>(small[0][tile])) : Floats(kOffsets ? 0.f : Packed::kMiddle);
+      Factors& own = out[tile];
+      const auto byte = [&](int at) { return convert<uint32_t>(small[at][tile]); };
+      if constexpr (Packed::kEntries) {
+        own.entries = entries, own.tail = 0;
+        UNROLL for (int at = 0; at < kRowBytes; ++at) own.tail |= byte(at) << 8 * at;
+        if constexpr (Packed::kParity) {
+          Words signs;
+          load_runs<1>(codes + int64_t(block + 1) * kBlockWords - kPanel + first + tile * kLanes, &signs);
+          own.tail = own.tail << 4 | signs >> 28;
+        }
+      }
+      own.zero = kZeros ? convert<float>(convert<int32_t>(byte(0))) : Floats(kOffsets ? 0.f : Packed::kMiddle);
       UNROLL for (int half = 0; half < kHalves; ++half) {
-        const auto factor = [&](int at) {
-          if constexpr (kSubblock) return floats[at][tile] * convert<float>(convert<int32_t>(convert<int8_t>(small[half * kFloats + at][tile])));
-          else return floats[at][tile];
+        // The multiplier of the scale if `at` is 0, or of the offset if it is 1.
+        const auto subscale = [&](int at) {
+          if constexpr (!kSubblock) return Floats(1.f);
+          else if constexpr (Packed::kEntries) return convert<float>(convert<int32_t>(Packed::subscale(own.tail, half)));
+          else if constexpr (kSame<Code, int2>) return convert<float>(convert<int32_t>(byte(half) >> 4 * at & 15));
+          else if constexpr (kSame<Code, e2m1>) return decode<e4m3>(byte(half));
+          else return convert<float>(convert<int32_t>(convert<int8_t>(small[half * kFloats + at][tile])));
         };
-        out[tile].scale[half] = factor(0) * Packed::kUnit, out[tile].offset[half] = kOffsets ? factor(kFloats - 1) : Floats(0.f);
+        own.scale[half] = floats[0][tile] * Packed::kUnit * subscale(0);
+        own.offset[half] = kOffsets ? floats[kFloats - 1][tile] * subscale(kFloats - 1) : Floats(0.f);
       }
     }
   }
@@ -151,7 +195,7 @@ struct Weights {
     factors<1>(block / group_blocks, block, first, &own);
     Words words[Packed::kWordsPerBlock], quads[8];
     UNROLL for (int at = 0; at < Packed::kWordsPerBlock; ++at) load_runs<1>(codes + int64_t(block) * kBlockWords + at * kPanel + first, words + at);
-    if constexpr (Packed::kInteger) Packed::expand(words, 1, quads);
+    if constexpr (Packed::kInteger) Packed::expand(words, 1, own, quads);
     UNROLL_ON_GPU for (int quad = 0; quad < 8; ++quad)
       UNROLL for (int index = 0; index < 4; ++index) {
         const int column = 4 * quad + index;
@@ -164,4 +208,4 @@ struct Weights {
 };
 // The kernel's weights, from its constants and its arguments.
 #define WEIGHTS Weights<Weight, Scale, kZeros, kOffsets, kSubblock>
-#define PANEL_AT(index) WEIGHTS::at(index, codes, scales, bytes, blocks, group_blocks)
+#define PANEL_AT(index, ...) WEIGHTS::at(index, codes, scales, bytes, blocks, group_blocks, ##__VA_ARGS__)

@@ -3,6 +3,22 @@
 // OpenCL's builtin becomes dp4a. SYCL's dot_acc is plain C, which the compiler does not turn into dp4a for nibbles.
 SYCL_EXTERNAL int dot_4x8packed_us_int(unsigned, unsigned);
 
+// Copies any codebook to local memory, kCopies times. Lanes that read different copies never meet in a memory bank.
+template <class Packed, int kCopies>
+INLINE Entries copy_codebook(uint32_t* local) {
+  if constexpr (Packed::kEntries) {
+    for (int at = subgroup_id() * kLanes; at < Packed::kEntries; at += subgroup_count() * kLanes) {
+      const Words entries = load_raw(Packed::entries() + at);
+      UNROLL for (int copy = 0; copy < kCopies; ++copy) {
+        const Words own = sycl::select_from_group(item().get_sub_group(), entries, (copy * kLanes + first_lane()) / kCopies);
+        store_raw(local + at * kCopies + copy * kLanes, own);
+      }
+    }
+    barrier();
+  }
+  return {local + first_lane() % kCopies, kCopies};
+}
+
 // Accumulates dot products of four unsigned codes and four signed bytes.
 template <bool kDp4a>
 struct ByteDots {
@@ -69,7 +85,7 @@ struct Panel : Stored {
     Words loaded[kWords][kTiles], quads[kTiles][8];
     if constexpr (Packed::kWhole) {
       load_words<kWords>(words, loaded);
-      UNROLL for (int tile = 0; tile < kTiles; ++tile) Packed::expand(*loaded + tile, kTiles, quads[tile]);
+      UNROLL for (int tile = 0; tile < kTiles; ++tile) Packed::expand(*loaded + tile, kTiles, factors[tile], quads[tile]);
     }
     Dots first_half[kRows];  // sums half a block of input, since the operand has only the whole block's sum
     UNROLL for (int half = 0; half < kHalves; ++half) {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.checkpoint.gguf.header import dequantize
+from xrun.kernels.layouts.codebooks import CODEBOOKS
 from xrun.kernels.layouts.operand import BLOCK
-from xrun.kernels.layouts.packed import Format
+from xrun.kernels.layouts.packed import SCALES, Format
+from xrun.quant.formats import ggml_codebooks
 from xrun.quant.formats.stored import MatrixReader, Stored, Tensors
 
 Bytes = NDArray[np.uint8]
@@ -22,7 +24,7 @@ Part = Callable[[Bytes], NDArray[Any]]
 
 class _Layout(NamedTuple):
     format: Format  # Its group size is the size of a GGUF block.
-    scales: Part
+    scales: Part | None  # None if only the whole matrix has a scale
     codes: Part
     subscales: Part | None = None
 
@@ -58,42 +60,38 @@ def _six_bit_pairs(blocks: Bytes) -> Bytes:
     return both.swapaxes(1, 2).reshape(len(blocks), -1).astype(np.uint8, copy=False)
 
 
-def _integers(name: str, place: int, unit: float, format: Format) -> _Layout:
-    """The layout of a GGUF type whose weight is integer × subscale × `unit` × a float16 scale.
+def _ternary(name: str, place: int) -> _Layout:
+    """The layout of a type whose weights are -1, 0 or 1, times a float16 scale at byte `place`.
 
-    With that scale, at byte `place`, set to 1, the gguf package gives integer × subscale, and each
-    sub-block's greatest common divisor separates the two. So xrun needs no codebooks for these
-    types.
+    TQ2_0 also has 2, which int2 holds only with the signs turned round.
     """
 
-    def factored(blocks: Bytes) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
-        plain = blocks.copy()
-        plain[:, place : place + 2] = np.array([1], np.float16).view(np.uint8)
-        products = (dequantize(name, plain) / unit).astype(np.int16)
-        products = products.reshape(len(blocks), -1, format.subblock)
-        subscales = _byte_divisors()[np.gcd.reduce(products, 2)]
-        return products // subscales[..., None] + (1 << format.bits - 1), subscales
+    def codes(blocks: Bytes) -> Bytes:
+        unscaled = blocks.copy()
+        unscaled[:, place : place + 2] = np.array([1], np.float16).view(np.uint8)
+        return (2 - dequantize(name, unscaled)).astype(np.uint8)
 
+    return _Layout(_LARGE("int2"), _halves(place, -1), codes)
+
+
+def _codebook(kind: str) -> _Layout:
+    book = CODEBOOKS[kind]
     return _Layout(
-        format,
-        lambda blocks: _halves(place, 1)(blocks).astype(np.float32) * np.float32(unit),
-        lambda blocks: factored(blocks)[0].astype(np.uint8),
-        lambda blocks: factored(blocks)[1].astype(np.uint8),
+        _LARGE(kind, subblock=book.subblock),
+        ggml_codebooks.iq1_m_scales if book.name == "IQ1_M" else _halves(0, 1),
+        partial(ggml_codebooks.words, book),
+        partial(ggml_codebooks.tail_bytes, book),
     )
 
 
-@cache
-def _byte_divisors() -> NDArray[np.int16]:
-    """A table of each integer below 4096's largest divisor that fits in a signed byte."""
-    largest = np.ones(1 << 12, np.int16)
-    for divisor in range(2, 128):
-        largest[::divisor] = divisor
-    return largest
+def _nvfp4_subscales(blocks: Bytes) -> Bytes:
+    """GGUF's FP8 scales have no sign, and the code of NaN means zero."""
+    unsigned = blocks[:, :4] & 0x7F
+    return np.where(unsigned == 0x7F, 0, unsigned).astype(np.uint8)
 
 
 _SMALL = partial(Format, group=32, scale="float16")
 _LARGE = partial(Format, group=256, scale="float16")
-_WIDENED = partial(Format, group=256, scale="float32")
 LAYOUTS = {
     "Q4_0": _Layout(_SMALL("int4"), _halves(0, 1), _nibbles(2)),
     "Q4_1": _Layout(_SMALL("int4", offsets=True), _halves(0, 1, -1), _nibbles(4)),
@@ -102,16 +100,19 @@ LAYOUTS = {
     "Q8_0": _Layout(_SMALL("int8"), _halves(0, 1), lambda x: x[:, 2:] ^ 128),
     "IQ4_NL": _Layout(_SMALL("nl4"), _halves(0, 1), _nibbles(2)),
     "MXFP4": _Layout(_SMALL("e2m1", scale="e8m0"), lambda x: x[:, :1], _nibbles(1)),
+    "NVFP4": _Layout(
+        Format("e2m1", 64, subblock=16), None, lambda x: _fields(x[:, 4:], 4, 8), _nvfp4_subscales
+    ),
     "Q2_K": _Layout(
-        _LARGE("int4", offsets=True, subblock=16),
+        _LARGE("int2", offsets=True, subblock=16),
         _halves(80, 1, 1),
         lambda x: _fields(x[:, 16:80], 2, 32),
-        lambda x: _fields(x[:, :16], 4, 1),
+        lambda x: x[:, :16],
     ),
     "Q3_K": _Layout(
-        _LARGE("int4", subblock=16),
+        _LARGE("int3", subblock=16),
         _halves(108, 1),
-        lambda x: (_fields(x[:, 32:96], 2, 32) | _fields(x[:, :32], 1, 32) << 2) + 4,
+        lambda x: _fields(x[:, 32:96], 2, 32) | _fields(x[:, :32], 1, 32) << 2,
         lambda x: (_fields(x[:, 96:104], 4, 8) | _fields(x[:, 104:108], 2, 4) << 4) - 32,
     ),
     "Q4_K": _Layout(
@@ -138,14 +139,9 @@ LAYOUTS = {
         _nibbles(8),
         lambda x: (_fields(x[:, 4:8], 4, 1) | _fields(x[:, 2:4], 2, 1) << 4) - 32,
     ),
-    "IQ3_S": _integers("IQ3_S", 0, 1, _WIDENED("int5", subblock=32)),
-    "IQ3_XXS": _integers("IQ3_XXS", 0, 1 / 4, _WIDENED("int8", subblock=32)),
-    "IQ2_S": _integers("IQ2_S", 0, 1 / 8, _WIDENED("int8", subblock=16)),
-    "IQ2_XS": _integers("IQ2_XS", 0, 1 / 8, _WIDENED("int8", subblock=16)),
-    "IQ2_XXS": _integers("IQ2_XXS", 0, 1 / 8, _WIDENED("int8", subblock=32)),
-    "IQ1_S": _integers("IQ1_S", 0, 1 / 8, _WIDENED("int5", subblock=32)),
-    "TQ1_0": _integers("TQ1_0", 52, 1, _WIDENED("int4", subblock=32)),
-    "TQ2_0": _integers("TQ2_0", 64, 1, _WIDENED("int4", subblock=32)),
+    "TQ1_0": _ternary("TQ1_0", 52),
+    "TQ2_0": _ternary("TQ2_0", 64),
+    **{book.name: _codebook(kind) for kind, book in CODEBOOKS.items()},
 }
 
 
@@ -164,25 +160,34 @@ def open_ggml(tensors: Tensors, name: str, rows: int, columns: int) -> Stored:
 
         return read
 
-    layout = LAYOUTS.get(info.blocks)
-    floats = reader(partial(dequantize, info.blocks), columns)
+    # NVFP4 matrices have one more scale, and keep it if the file is requantized to another type.
     scale = f"{name}_scale"
-    if scale in tensors:
+    has_scale = scale in tensors
+    if has_scale:
         tensors.claim(scale, (1,))
-        return Stored(
-            kind="float32", codes=lambda *part: floats(*part) * tensors.read(scale), inexact=True
-        )
+
+    def scaled(grid: MatrixReader, kind: str = "float32") -> MatrixReader:
+        if not has_scale:
+            return grid
+        return lambda *part: grid(*part).view(SCALES[kind]).float() * tensors.read(scale)
+
+    layout = LAYOUTS.get(info.blocks)
     if layout is None or columns // len(runs) % BLOCK:
-        return Stored(kind="float32", codes=floats, inexact=True)
+        floats = reader(partial(dequantize, info.blocks), columns)
+        return Stored(kind="float32", codes=scaled(floats), inexact=True)
     format, block = layout.format, layout.format.group
-    # If permuting the columns splits a block, each piece gets a copy of the block's scale.
-    group = math.gcd(block, columns // len(runs))
+    if layout.scales:
+        # If permuting the columns splits a block, each piece gets a copy of the block's scale.
+        group = math.gcd(block, columns // len(runs))
+        scales = reader(layout.scales, block, block // group)
+    else:
+        group, scales = columns, lambda *part: torch.ones(rows, 1, dtype=torch.float32)[part]
     return Stored(
         kind=format.kind,
         codes=reader(layout.codes, block),
         group=group,
-        scale=format.scale,
-        scales=reader(layout.scales, block, block // group),
+        scale="float32" if has_scale else format.scale,
+        scales=scaled(scales, format.scale),
         offsets=format.offsets,
         subblock=format.subblock,
         subscales=layout.subscales and reader(layout.subscales, block),

@@ -21,7 +21,7 @@ class Stored:
     """Readers for one linear weight in a checkpoint: weight = (code - zero) × scale - offset."""
 
     kind: str  # the type of the codes, such as int4 or bfloat16, as in Format.kind
-    codes: MatrixReader  # [rows, columns]: floats, or uint8 for integers
+    codes: MatrixReader  # [rows, columns]: floats, or uint8 for integers; see Format.block_codes
     group: int = 0  # columns that share a scale; 0 for no scales
     scale: str = "float32"
     scales: MatrixReader | None = None  # [rows, groups]
@@ -29,8 +29,8 @@ class Stored:
     zeros: MatrixReader | None = None
     offsets: bool = False  # whether each scale and each subscale is followed by an offset
     subblock: int = 0
-    subscales: MatrixReader | None = None  # uint8 [rows, subblocks]
-    # Whether `codes` are floats dequantized from a GGUF type that no kernel reads.
+    subscales: MatrixReader | None = None  # uint8, Format.block_bytes for each block
+    # Whether `codes` are floats dequantized from GGUF blocks that a permutation would split.
     inexact: bool = False
     group_of: Callable[[], Tensor] | None = None  # reads g_idx, for activation order
 

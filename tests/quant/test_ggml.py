@@ -18,31 +18,10 @@ from xrun.quant.shard import Shard
 
 CPU = torch.device("cpu")
 ROWS, COLUMNS = 40, 768
-AT_SIZE = [
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "MXFP4",
-]
-WIDENED = [
-    "Q2_K",
-    "Q3_K",
-    "IQ3_S",
-    "IQ3_XXS",
-    "IQ2_S",
-    "IQ2_XS",
-    "IQ2_XXS",
-    "IQ1_S",
-    "TQ1_0",
-    "TQ2_0",
-]
+AT_SIZE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
+AT_SIZE += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ2_0"]
+AT_SIZE += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
+WIDENED = ["TQ1_0"]
 
 
 def random_blocks(name):
@@ -50,6 +29,8 @@ def random_blocks(name):
     kind, generator = gguf.GGMLQuantizationType[name], np.random.default_rng(0)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = generator.integers(0, 256, (8 * ROWS * COLUMNS // weights, size), np.uint8)
+    if name == "NVFP4":
+        blocks[:, :4] &= 0x7F  # Its scales have no sign.
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
     data = blocks[(peaks > 1e-20) & (peaks < 1e4)][: ROWS * COLUMNS // weights].reshape(ROWS, -1)
@@ -87,13 +68,14 @@ def test_weights_are_exact_whole_split_and_reordered(name):
 @pytest.mark.parametrize("name", AT_SIZE)
 def test_weights_keep_their_size(name):
     data, _ = random_blocks(name)
-    assert loaded(name, data).nbytes / 64 <= 1.03 * data.nbytes / ROWS
+    # These three round a block's subscales up to whole bytes.
+    allowed = 1.04 if name in ("Q3_K", "IQ3_S", "IQ1_M") else 1.03
+    assert loaded(name, data).nbytes / 64 <= allowed * data.nbytes / ROWS
 
 
-@pytest.mark.parametrize(("name", "order"), [("IQ1_M", ()), ("Q4_0", tuple(range(47, -1, -1)))])
-def test_what_cannot_be_exact_becomes_int8(name, order):
-    data, expected = random_blocks(name)
-    weight = loaded(name, data, order)
-    expected = expected.view(ROWS, len(order) or 1, -1).flip(1).flatten(1)
+def test_blocks_that_a_permutation_splits_become_int8():
+    data, expected = random_blocks("Q4_0")
+    weight = loaded("Q4_0", data, tuple(range(47, -1, -1)))
+    expected = expected.view(ROWS, 48, -1).flip(1).flatten(1)
     error = (weight.dequantize()[:ROWS] - expected).norm() / expected.norm()
     assert (weight.format.kind, error < 0.01) == ("int8", True)

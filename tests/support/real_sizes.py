@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 
+import numpy as np
 import torch
 
 BYTES = {"BF16": 2, "F16": 2, "I32": 4, "U8": 1, "I64": 8}
@@ -74,6 +76,12 @@ QWEN4_35B = {
     "max_position_embeddings": 262144,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
+
+# Per cent of the weights in Unsloth's UD-Q2_K_XL of the 27B. The shares are published for IQ2, for
+# IQ1, for the K types of 2 and 3 bits and for 4 bits and up. Within each, they are assumed.
+UD_Q2_K_XL = {"IQ3_S": 8, "IQ3_XXS": 27, "IQ2_S": 13, "IQ2_XS": 12.5, "IQ2_XXS": 12.5}
+UD_Q2_K_XL |= {"IQ1_M": 3, "IQ1_S": 3, "Q2_K": 4.7, "Q3_K": 3.3, "IQ4_XS": 5, "Q4_K": 4.3}
+UD_Q2_K_XL |= {"Q5_K": 4.7}
 
 
 def describe(settings):
@@ -148,3 +156,40 @@ def write_release(folder, settings):
     (folder / "config.json").write_text(json.dumps(config))
     write_sparse(folder / "model.safetensors", release, known)
     return release
+
+
+def write_sparse_gguf(folder, settings, shares):
+    """A GGUF file in which each type holds its share of the weights, spread over all layers."""
+    import gguf
+
+    from tests.checkpoint.gguf.writer import Conversion, Type
+
+    config, tensors = describe(settings)
+    (folder / "source").mkdir(parents=True, exist_ok=True)
+    (folder / "source" / "config.json").write_text(json.dumps(config))
+    empty = {name: torch.empty(shape, device="meta") for name, (_, shape) in tensors.items()}
+    conversion = Conversion(folder / "source", empty)
+    path = folder / "model.gguf"
+    writer = gguf.GGUFWriter(path, conversion.architecture)
+    for key, value in conversion.metadata().items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    values = sorted(conversion.values(), key=lambda pair: -pair[1].numel())
+    held, size = dict.fromkeys(shares, 0), 0
+    for name, x in values:
+        kind = {"token_embd.weight": "Q2_K", "output.weight": "Q5_K"}.get(name)
+        if x.ndim == 1 or "conv1d" in name:
+            kind = "F32"
+        else:
+            kind = kind or min(shares, key=lambda each: held[each] / shares[each])
+            held[kind] += x.numel()
+        weights, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+        nbytes = x.numel() // weights * block_bytes
+        writer.add_tensor_info(name, x.shape, np.dtype("f"), nbytes, Type[kind])
+        size += writer.ggml_pad(nbytes, writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + size)
+    return path

@@ -52,6 +52,10 @@ class Device:
         return self.free if self.is_cpu else max(self.free - GPU_RESERVE, 0)
 
     @property
+    def has_own_memory(self) -> bool:
+        return not (self.is_cpu or self.is_integrated)
+
+    @property
     def is_crowded(self) -> bool:
         """Whether other programs hold over a tenth of a discrete GPU's own memory."""
         return not (self.is_cpu or self.is_integrated) and self.free < 0.9 * self.total

@@ -1,7 +1,7 @@
 """Makes the plan, by building the real model on the meta device."""
 
 import warnings
-from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,17 +9,16 @@ import torch
 
 from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
-from xrun.devices.torchrun import torchrun_place
 from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError, XrunWarning
 from xrun.io.cache import weights_limit
-from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.selfcheck.tuning import tuned_config
 from xrun.models.cache_config import CacheConfig
 from xrun.models.decoder import Decoder
-from xrun.models.families import build_drafter, build_model, family_of, open_model
+from xrun.models.families import build_drafter, build_model, open_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan import speculation
+from xrun.plan.checks import check_quantization, check_ranks, settle_options, stored_method
 from xrun.plan.file_types import file_types
 from xrun.plan.fitting import fit
 from xrun.plan.models import META
@@ -27,7 +26,6 @@ from xrun.plan.paging import LARGEST_TENSOR, device_budget
 from xrun.plan.placement import offload_more, with_host_weights
 from xrun.plan.plan import Memory, Plan, RankPlan
 from xrun.plan.ranks import joined, one_card_warning, shares_of
-from xrun.quant.formats.stored import FLOAT_DTYPES
 from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
 from xrun.quant.shard import Shard
@@ -35,10 +33,14 @@ from xrun.sizes import format_size
 from xrun.step.buffers import Models
 from xrun.step.shapes import Limits
 
+# For a context under this many tokens, a plan gives up some speed to lengthen it.
+_SHORT_CONTEXT = 8192
+_LEAN_CHUNK = 512
+
 
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """Plan a run on this machine's devices, or on the GPU model that `card` names."""
-    options = _settle(options, checkpoint)
+    options = settle_options(options, checkpoint)
     planner = _Planner(options, checkpoint, card)
     plan = planner.best_plan()
 
@@ -102,25 +104,46 @@ class _Planner:
         # Build the model as stored, on one rank, to learn what the checkpoint holds.
         self.model, self.loader = self._sketch(policy, Shard())
         self._check_vision()
-        _check_ranks(self.loader, self.ranks)
+        check_ranks(self.loader, self.ranks)
         self.policy = self._weight_policy(policy)
         self.drafter: Checkpoint | None = None
         self._settle_drafter(set(requested))
 
     def best_plan(self) -> Plan:
+        """The fastest plan whose context is not short, or else the one with the longest."""
+        enough = self.options.max_model_len or min(self.model.context, _SHORT_CONTEXT)
+        plans = []
+        for policy, options, notes in self._attempts():
+            try:
+                plan = self._fit_anyhow(policy, options)
+            except ModelError as error:
+                failure = error
+                continue
+            plans.append(replace(plan, notes=(*notes, *plan.notes)))
+            if plan.max_model_len >= enough:
+                break
+        if plans:
+            return max(plans, key=lambda plan: plan.max_model_len)
+        for warning in self.devices[0].warnings:  # These may explain why the model does not fit.
+            warnings.warn(warning, XrunWarning, stacklevel=1)
+        raise failure
+
+    def _attempts(self) -> Iterator[tuple[Policy, EngineOptions, list[str]]]:
+        """Settings that take less and less memory, with notes on what they give up."""
+        policy, options, notes = self.policy, self.options, []
         reads_head = self.speculation and self.speculation.method in ("mtp", "dflash")
-        # Try a 4-bit copy of the output head for drafting, except under --dtype float32, which
-        # promises exact results for drafts too.
-        if reads_head and self.options.dtype != "float32":
-            with suppress(ModelError):
-                return self._fit_anyhow(replace(self.policy, draft_copy=True))
-            self.notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
-        try:
-            return self._fit_anyhow(self.policy)
-        except ModelError:  # The device's warnings may explain why the model does not fit.
-            for warning in self.devices[0].warnings:
-                warnings.warn(warning, XrunWarning, stacklevel=1)
-            raise
+        # --dtype float32 promises exact results for drafts too.
+        if reads_head and options.dtype != "float32":
+            yield replace(policy, draft_copy=True), options, []
+            notes.append("Drafts read the whole output head, since a 4-bit copy does not fit.")
+        yield policy, options, notes
+        if not self.devices[0].has_own_memory or self.model.experts:
+            return
+        policy = replace(policy, disk_embedding=True)
+        yield policy, options, notes
+        if options.max_num_batched_tokens is None:
+            notes.append(f"Prefill takes {_LEAN_CHUNK} tokens a step, to leave more memory.")
+            yield policy, replace(options, max_num_batched_tokens=_LEAN_CHUNK), notes
 
     def _sketch(self, policy: Policy, shard: Shard) -> tuple[Decoder, Loader]:
         """Build a shard of the model on the meta device."""
@@ -147,15 +170,15 @@ class _Planner:
         if policy.expert_parallel and not any("*" in name for name in loader.formats):
             notes.append("--enable-expert-parallel has no effect on a model without experts.")
             policy = replace(policy, expert_parallel=False)
-        _check_quantization(options.quantization, loader)
-        if options.quantization in AT_LOAD and not _stored_method(loader):
+        check_quantization(options.quantization, loader)
+        if options.quantization in AT_LOAD and not stored_method(loader):
             policy = replace(policy, at_load=options.quantization)
             if policy.at_load == "int4" and not options.group_size:
                 policy = replace(policy, mixed=True, group_size=MIX[4].subblock)
         elif options.group_size:
             notes.append("--group-size has an effect only on weights that are quantized at load.")
         # float32 promises exact results, so it rounds no weight that the user did not ask for.
-        is_lean = bool(policy.at_load or _stored_method(loader)) and options.dtype != "float32"
+        is_lean = bool(policy.at_load or stored_method(loader)) and options.dtype != "float32"
         policy = self._head_policy(policy, is_lean)
         if is_lean and policy.mtp and self.speculation:
             policy = replace(policy, int4_mtp=self.speculation.quantization != "none")
@@ -191,32 +214,31 @@ class _Planner:
                 self.drafter = open_model(settled.model, settled.revision)
                 loader = Loader(self.drafter, Policy(dtype=options.dtype), META, Shard(0, 1))
                 models = Models(self.model, build_drafter(loader), [self.loader, loader])
-                _check_ranks(loader, self.ranks)
+                check_ranks(loader, self.ranks)
                 settled = speculation.with_drafter(settled, given, models)
             self.speculation = speculation.with_draft_vocabulary(
                 settled, given, self.model.vocabulary, options.dtype, self.ranks
             )
 
-    def _fit_anyhow(self, policy: Policy) -> Plan:
+    def _fit_anyhow(self, policy: Policy, options: EngineOptions) -> Plan:
         """Fit the plan in memory by offloading experts, or else by shortening the context."""
-        device = self.devices[0]
-        has_own_memory = not (device.is_cpu or device.is_integrated)
-        if not (self.model.experts and self.options.n_cpu_moe is None and has_own_memory):
-            return self._fit(policy, can_offload=False)
+        may_offload = self.model.experts and options.n_cpu_moe is None
+        if not (may_offload and self.devices[0].has_own_memory):
+            return self._fit(policy, options, can_offload=False)
         try:
-            return self._fit(policy, can_offload=True)
+            return self._fit(policy, options, can_offload=True)
         except ModelError:
             with suppress(ModelError):
-                return self._fit(policy, can_offload=False)
+                return self._fit(policy, options, can_offload=False)
             raise
 
-    def _fit(self, policy: Policy, can_offload: bool) -> Plan:
+    def _fit(self, policy: Policy, asked: EngineOptions, can_offload: bool) -> Plan:
         """Fit the ranks one by one, and keep the limits that suit them all."""
         # With equal shares on equal devices, rank 0 holds the most, and stands for the others.
         are_alike = len(set(self.rank_plans)) == 1
         ranks = range(1 if are_alike else self.ranks)
         plans: dict[int, Plan] = {}
-        options, pools_windows = self.options, True
+        options, pools_windows = asked, True
         while left := [rank for rank in ranks if rank not in plans]:
             rank, models = left[0], self._models(policy, left[0])
             on = min(range(self.ranks), key=self.budgets.__getitem__) if are_alike else rank
@@ -226,7 +248,7 @@ class _Planner:
                 further = can_offload and offload_more(policy, models.target.experts, error.excess)
                 if not further:
                     raise
-                return self._fit(further, can_offload)
+                return self._fit(further, asked, can_offload)
             plans[rank] = plan
             # All ranks need one batch size and the same pools. Those that differ are fitted again.
             slots = min(each.max_num_seqs for each in plans.values())
@@ -320,7 +342,7 @@ class _Planner:
             enforce_eager=options.enforce_eager or options.backend == "torch",
             rounds_activations=has_integers and options.dtype != "float32",
             step_timeout=float(options.step_timeout),
-            quantization=loader.policy.at_load or _stored_method(loader) or "none",
+            quantization=loader.policy.at_load or stored_method(loader) or "none",
             quantizes_at_load=loader.policy.at_load is not None,
             weight_formats={name: str(format) for name, format in loader.formats.items()},
             file_types=file_types(loader),
@@ -330,77 +352,3 @@ class _Planner:
             notes=tuple(self.notes),
             warnings=device.warnings,
         )
-
-
-def _settle(options: EngineOptions, checkpoint: Checkpoint) -> EngineOptions:
-    """Return the options with tensor_parallel_size, dtype and kv_cache_dtype resolved."""
-    ranks = options.tensor_parallel_size
-    if place := torchrun_place():
-        if ranks not in (None, place.size):
-            template = "torchrun started {size} ranks, and {-tp} is {ranks}. Leave {-tp} out."
-            raise UsageError(ErrorText(template, size=place.size, ranks=ranks))
-        ranks = place.size
-    dtype = _stored_dtype(checkpoint) if options.dtype == "auto" else options.dtype
-    if dtype == "float16" and family_of(checkpoint).overflows_float16:
-        if options.dtype == "float16":
-            template = "The activations of {name} can overflow float16.\nUse {--dtype} bfloat16."
-            raise UsageError(ErrorText(template, name=checkpoint.name))
-        dtype = "bfloat16"
-    kv_cache_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    return replace(options, tensor_parallel_size=ranks, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
-
-
-def _stored_dtype(checkpoint: Checkpoint) -> str:
-    """The dtype of the largest float tensor. The dtype in config.json is often stale."""
-    if any(info.blocks for info in checkpoint.stored.values()):
-        return "bfloat16"  # GGUF has its norms in float32, whatever the model was trained in.
-    floats = (info for info in checkpoint.tensors.values() if info.dtype in FLOAT_DTYPES)
-    largest = max(floats, key=lambda info: info.nbytes // info.dtype.itemsize, default=None)
-    return FLOAT_NAMES.get(largest.dtype, "float32") if largest else "float32"
-
-
-def _stored_method(loader: Loader) -> str | None:
-    """The checkpoint's own quantization method, or None if it is not quantized."""
-    packings = sorted(loader.packings - {"none"})
-    if not packings:
-        return None
-    return loader.settings.method if loader.settings.method == "auto_round" else packings[0]
-
-
-def _check_ranks(loader: Loader, ranks: int) -> None:
-    most = loader.shard.most_ranks
-    if ranks > most:
-        message = ErrorText(
-            "{name} cannot be split over {ranks} ranks: a layer has only {most} heads, experts "
-            "or blocks.\nThese values of {-tp} work: {counts}.",
-            name=loader.tensors.checkpoint.name,
-            ranks=ranks,
-            most=most,
-            counts=", ".join(map(str, range(1, most + 1))),
-        )
-        raise ModelError(message)
-
-
-def _check_quantization(requested: str, loader: Loader) -> None:
-    """Refuse a --quantization that contradicts the checkpoint."""
-    method, usual = _stored_method(loader), None
-    if method is None:
-        allowed = {"auto", *AT_LOAD}
-        template = (
-            "{--quantization} {requested} names a kind of checkpoint, and {name} is not quantized."
-            "\nUse {--quantization} int4, int8 or fp8, or make one with `xrun quantize`."
-        )
-    else:
-        kinds = Counter(format.kind for format in loader.formats.values() if format.group)
-        usual = kinds.most_common(1)[0][0]
-        allowed = {"auto", method, loader.settings.method, *loader.packings}
-        if method != "gguf":  # A GGUF file mixes types, so no one type describes it.
-            allowed.add(usual)
-        template = (
-            "{name} is already quantized ({method}, {usual}), so {--quantization} {requested} "
-            "cannot apply.\nLeave the option out, or use the unquantized model."
-        )
-    if requested not in allowed:
-        name = loader.tensors.checkpoint.name
-        message = ErrorText(template, name=name, requested=requested, method=method, usual=usual)
-        raise ModelError(message)

@@ -5,16 +5,23 @@ from collections.abc import Iterator
 from benchmarks.xe.assembly import Listing, Loop
 from benchmarks.xe.demands.elementwise import streamed
 from benchmarks.xe.estimate import Demand, Pass, size_of
+from benchmarks.xe.hardware import GATHER_TURNS
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up
 from xrun.kernels.layouts.packed import PANEL, Format
 from xrun.kernels.op import Launch
+from xrun.kernels.runtime.kernel import LANES
 
 _LINE_BYTES = 64
 _CACHED_INPUT_BYTES = 32 << 10  # An input up to this size stays in a core's own cache.
 # A thread's arguments and its first weights come before the loop. The barrier with the sum through
 # local memory, and the store, come after it.
 _EXPOSED_TRIPS = 4
+
+
+def _exposed_trips(op: ops.Matmul) -> int:
+    """A codebook is copied to local memory before the first weights are asked for."""
+    return _EXPOSED_TRIPS + (2 if op.weight.format.codebook else 0)
 
 
 def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) -> Iterator[Pass]:
@@ -30,18 +37,19 @@ def matmul_passes(launch: Launch, listing: Listing, rows: int, nbytes: float) ->
     found = {(x.products, x.loaded): x for x in multiplying}
     hottest = [found[key] for key in sorted(found)[-len(heights) :]]
     loops = sorted(hottest, key=lambda loop: loop.products / loop.loaded)
-    bits = Format(constants["Weight"]).bits
+    format = Format(constants["Weight"])
+    bits, turns = format.bits, GATHER_TURNS[constants["kCopies"]] if format.codebook else 1
     # With stored zeros, nibbles take a second product on the matrix units.
     repeats = 2 if unit == "dpas" and bits == 4 and constants["kZeros"] else 1
-    if constants["kSubblock"] == 16:  # Each half has a product, and so may the sum of its inputs.
-        repeats = (
-            2 * (1 + constants["kOffsets"]) if unit == "dpas" else 1.25 if unit == "dp4a" else 1
-        )
+    # Each half has a product. So may the sum of its inputs, which a panel's two tiles share.
+    if constants["kSubblock"] == 16:
+        repeats = {"dpas": 2 + constants["kOffsets"], "dp4a": 1.25, "mad": 1}[unit]
     whole, rest = divmod(rows, heights[-1])
     for count, times in ((heights[-1], whole), (rest, int(rest > 0))):
         height, loop = next(x for x in zip(heights, loops, strict=True) if x[0] >= count)
         if times:
-            yield Pass(loop, loop.products / repeats / height * bits / 8, times * nbytes, height)
+            step = loop.products / repeats / height * bits / 8
+            yield Pass(loop, step, times * nbytes, height, gather_turns=turns)
 
 
 def _runs(op: ops.Matmul) -> tuple[Counter, int]:
@@ -81,7 +89,7 @@ def matmul(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Dem
         on_matrix / (2 if op.rounded else 1),
         l2_bytes=bodies * op.weight.nbytes / experts + input_bytes,
         other_instructions=_outside_loops(launch, listing, bodies * panels, row_reads),
-        exposed_trips=_EXPOSED_TRIPS,
+        exposed_trips=_exposed_trips(op),
     )
 
 
@@ -90,12 +98,17 @@ def _outside_loops(launch: Launch, listing: Listing, bodies: float, rows: float)
     (code, spans), parts = listing.parsed, launch.kernel.subgroups
     first = next(loop for loop in listing.loops if loop.products)
     starting = min(span.start for span in spans)
+    # A loop that copies a codebook runs once for each sixteen entries, and not for each body.
+    copying = 0
+    if book := Format(dict(launch.kernel.constants)["Weight"]).codebook:
+        starting = min(span.start for span in spans if first.start in span)
+        copying = sum(len(x) for x in spans if x.stop <= starting) * len(book.entries) / LANES
     barrier = next(at for at in range(first.start, len(code)) if code[at].name == "send.gtwy")
     # The compiler may have unrolled the loop over a thread's rows.
     unrolled = (len(code) - barrier) / divide_up(dict(launch.kernel.constants)["kRows"], parts)
     summing = max((len(span) for span in spans if span.start > barrier), default=0)
     setting_up = launch.groups * starting + bodies * (first.start - starting)
-    return parts * setting_up + rows * max(summing, unrolled)
+    return parts * setting_up + bodies * copying + rows * max(summing, unrolled)
 
 
 def gemm_loop(listing: Listing) -> Loop:
@@ -123,17 +136,19 @@ def gemm(op: ops.Matmul, launch: Launch, listing: Listing, length: int) -> Deman
     writing = [len(x) for x in others if x.store_sizes]
     summing = max(len(x) for x in others if not x.store_sizes)
     each_row = max(writing) + (given["splits"] - 1) * summing
+    streamed_bytes = products / loop.products * loop.loaded
+    turns = GATHER_TURNS[1] if op.weight.format.codebook else 1
     each_thread = len(listing.whole) - len(loop) - sum(writing)
     return Demand(
         weight_bytes * runs.total() + input_bytes + size_of(op.out),
-        [Pass(loop, loop.loaded, products / loop.products * loop.loaded, held)],
+        [Pass(loop, loop.loaded, streamed_bytes, held, gather_turns=turns)],
         runs.total() * columns if op.routing else launch.groups,
         parts,
         flops=products * (1 if constants["Factor"] == "int8" else 2),
         l2_bytes=pieces(group_rows) * weight_bytes
         + columns * input_bytes * pieces(held) * held / given["stride"],
         other_instructions=threads * each_thread + op.out.rows * op.out.blocks * each_row,
-        exposed_trips=_EXPOSED_TRIPS,
+        exposed_trips=_exposed_trips(op),
     )
 
 

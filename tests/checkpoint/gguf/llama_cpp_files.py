@@ -59,7 +59,7 @@ def real_gguf(model, quant):
             convert(checkpoint.folder, unfinished, "--outtype", "bf16", script=script)
         else:
             start_llama_cpp()
-            quantize(real_gguf(model, "BF16"), unfinished, quant)
+            quantize(real_gguf(model, "BF16"), unfinished, quant, open_model(model).folder)
         unfinished.replace(path)
     return path
 

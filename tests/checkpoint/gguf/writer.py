@@ -67,8 +67,8 @@ RANDOM["IQ4_NL"] = (0, 1)
 
 
 class Conversion:
-    def __init__(self, folder):
-        self.folder, self.tensors = folder, read_tensors(folder)
+    def __init__(self, folder, tensors=None):
+        self.folder, self.tensors = folder, tensors or read_tensors(folder)
         self.config = config = AutoConfig.from_pretrained(folder).get_text_config()
         config.allow_global_per_layer_attribute_access = True
         plain = config.model_type.removesuffix("_text").replace("_", "")
