@@ -4,7 +4,7 @@ The tests replace this module with a stub, and run all the other GPU code on Int
 logic out of this file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,6 +67,12 @@ def borrow_queue(runtime: Runtime, launcher: Launcher, device: torch.device) -> 
 
 def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that the current stream has now."""
+    event = torch.xpu.current_stream(device).record_event()
+    return event.synchronize  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -86,11 +86,12 @@ class Decoder:
             self.layers.append(self.block(config, loader, name, (mixer, feed_forward)))
         self.norm = self.make_norm(loader)
 
-        self.mtp = self.make_mtp(loader) if loader.policy.mtp else None
+        self.mtp = self.make_mtp(loader.mtp_file or loader) if loader.policy.mtp else None
         if loader.policy.draft_copy and not loader.is_quantized(head):
             self.draft_lm_head = Linear(loader, replace(head, role="draft"))
         # Only the first MTP layer is loaded, and it drafts every token. Ignore unused MTP tensors.
-        loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if self.mtp else r"mtp\..*")
+        has_own_head = self.mtp and not loader.mtp_file
+        loader.ignore(r"mtp\.layers\.[1-9]\d*\..*" if has_own_head else r"mtp\..*")
 
         if towers and tower_name and self.images and loader.loads_tower:
             self.tower = towers(config, loader, self.images, tower_name)

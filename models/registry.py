@@ -18,12 +18,13 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5:Qwen35Decoder", "qwen35"),
     "qwen3_5_moe": ("qwen3_5:Qwen35MoeDecoder", "qwen35moe"),
     "qwen4": ("qwen4:Qwen4Decoder", None),
-    "qwen4_moe": ("qwen4:Qwen4MoeDecoder", None),
+    "qwen4_moe": ("qwen4:Qwen4MoeDecoder", "qwen4exp"),
     "qwen4_exp": ("qwen4:Qwen4MoeDecoder", None),  # Qwen3.8-Flash-Next
     "hunyuan_vl": ("hunyuan_vl:HunyuanOcrDecoder", "hunyuan_vl"),
     "gemma3": ("gemma3:Gemma3Decoder", "gemma3"),
     "gemma4": ("gemma4:Gemma4Decoder", "gemma4"),
     "gemma4_unified": ("gemma4:Gemma4Decoder", None),  # Gemma 4 12B
+    "flint": ("flint:FlintDecoder", "flint"),
     "gpt_oss": ("gpt_oss:GptOssDecoder", "gpt-oss"),
 }
 

@@ -71,6 +71,7 @@ class Loader:
         refuse_other_methods(self.tensors, self.settings)
         self.policy, self.shard = policy, shard
         self.arena, self.host_arena = Arena(device), Arena(host or device)
+        self.mtp_file: Loader | None = None  # the loader of an MTP head in a file of its own
         self.expert_layers = 0  # how many MoE layers have been built so far, not counting MTP's
         self.formats: dict[str, Format] = {}
         self.packings: set[str] = set()  # the checkpoint's weight formats, such as gptq or fp8
@@ -153,7 +154,9 @@ class Loader:
 
     def can_stay_on_disk(self, module: str) -> bool:
         info = self.tensors.infos.get(f"{module}.weight")
-        return info is not None and (bool(info.blocks) or info.dtype in SCALE_DTYPES)
+        if info is None or self.tensors.is_adapted(f"{module}.weight"):
+            return False
+        return bool(info.blocks) or info.dtype in SCALE_DTYPES
 
     def on_disk(self, names: Sequence[str], rows: int, width: int) -> DiskTable:
         table = DiskTable(self.tensors, names, rows, width)

@@ -26,8 +26,11 @@ class DiskTable:
 
     def __init__(self, tensors: Tensors, names: Sequence[str], rows: int, width: int) -> None:
         """The table is the named tensors, concatenated along their rows."""
-        self._checkpoint, self._names = tensors.checkpoint, names
+        self._checkpoint, self.names = tensors.checkpoint, names
         self._info = info = tensors.info(names[0])
+        if any(map(tensors.is_adapted, names)):
+            problem = f"reads {names[0]} from disk, where an adapter cannot change it"
+            raise tensors.fault(problem, "Merge the adapter with peft's merge_and_unload.")
         heights = [tensors.matrix_shape(name)[0] for name in names]
         if sum(heights) != rows:
             raise tensors.misshapen(names[0], f"but its config implies {rows:,} rows in all")
@@ -41,7 +44,7 @@ class DiskTable:
 
     def open(self) -> None:
         """Open the table's files for good, so that deleting or renaming over one is harmless."""
-        paths, starts = zip(*map(self._checkpoint.locate, self._names), strict=True)
+        paths, starts = zip(*map(self._checkpoint.locate, self.names), strict=True)
         files = {path: os.open(path, os.O_RDONLY) for path in set(paths)}
         for file in files.values():
             weakref.finalize(self, os.close, file)

@@ -20,7 +20,7 @@ from xrun.engine.loop import Loop
 from xrun.errors import ErrorText, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
-from xrun.models.families import open_model
+from xrun.models.families import open_requested
 from xrun.options import DEFAULT_MODEL, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
@@ -48,9 +48,7 @@ def make_plan(
     No weights are read.
     """
     requested = _engine_options(model, options)
-    return plan_checkpoint(
-        requested, open_model(requested.model, requested.revision, progress), card
-    )
+    return plan_checkpoint(requested, open_requested(requested, progress), card)
 
 
 class LLM:
@@ -60,7 +58,7 @@ class LLM:
         """Make the plan and read the tokenizer. The weights load when they are first needed."""
         refuse_fork()
         started = perf_counter()
-        self.checkpoint = checkpoint = open_model(options.model, options.revision, progress)
+        self.checkpoint = checkpoint = open_requested(options, progress)
         self.plan = plan_checkpoint(options, checkpoint)
         self._encoder = PromptEncoder(checkpoint, self.plan, options.chat_template)
         self.tokenizer, self.stop_ids = self._encoder.tokenizer, self._encoder.stop_ids

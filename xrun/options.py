@@ -27,6 +27,7 @@ _QUANTIZATION_ALIASES = {
     "inc": "auto_round",
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
+    "modelopt_fp4": "nvfp4",
 }
 _TOKENS = {"metavar": "TOKENS", "ge": 1, "le": 2**30}
 
@@ -41,6 +42,12 @@ def _full_path(value: object) -> object:
     if not isinstance(path, str):
         return path
     return os.path.abspath(os.path.expanduser(path)) if path else None  # noqa: PTH100, PTH111
+
+
+def _folder_or_id(value: object) -> object:
+    """Make the path of an existing folder absolute, and leave a hub id as it is."""
+    path = _full_path(value)
+    return _path(value) if isinstance(path, str) and not os.path.isdir(path) else path  # noqa: PTH112
 
 
 def _name(value: object) -> object:
@@ -64,6 +71,12 @@ class EngineOptions:
         before=_path,
     )
     revision: str | None = setting(None, "A branch, tag or commit of a hub model.")
+    lora: str | None = setting(
+        None,
+        "A peft LoRA adapter to merge at load: a folder or a hub id.",
+        metavar="ADAPTER",
+        before=_folder_or_id,
+    )
     chat_template: str | None = setting(
         None,
         "A file with a Jinja chat template, in place of the model's.",
@@ -82,7 +95,7 @@ class EngineOptions:
         "auto is the checkpoint's; fp8, int8 and int4 quantize at load.",
         choices=(
             *("auto", "int4", "int8", "fp8"),
-            *("auto_round", "gptq", "awq", "compressed_tensors", "mxfp4"),
+            *("auto_round", "gptq", "awq", "compressed_tensors", "mxfp4", "nvfp4"),
         ),
         aliases=_QUANTIZATION_ALIASES,
         before=_name,

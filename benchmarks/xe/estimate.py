@@ -74,7 +74,8 @@ class Demand:
     local_bytes: int = 0  # shared local memory of a work-group
     registers: int = 128  # registers of a thread
     peer_bytes: float = 0  # that the launch writes into other cards' memory
-    launches: int = 1  # launches that the figures above are summed over
+    bus_bytes: float = 0  # of a queued copy between the host and the card
+    launches: float = 1  # launches that the figures above are summed over
 
     def resident_groups(self, card: Card) -> float:
         """The work-groups that the card holds at once."""
@@ -101,7 +102,7 @@ class Demand:
             "latency": max(trips, self.launches) * case.latency_s,
             "matrix": self.flops / (min(rate, self.most_flops) * card.matrix_share),
             "L1": sum(x.l1_accesses for x in self.passes) * instruction_s / cores,
-            "bus": self.peer_bytes / PEER_BYTES_PER_S,
+            "bus": self.peer_bytes / PEER_BYTES_PER_S + self.bus_bytes / card.bus_bytes_per_s,
             "L2": self.l2_bytes / L2_BYTES * instruction_s / cores,
         }
 
@@ -120,6 +121,7 @@ class Stall:
     peer_bytes: float = 0  # bytes that this card sends to other cards
     bus_bytes: float = 0  # between the host and the card
     host_bytes: float = 0  # bytes that the CPU reads from host memory
+    side_bytes: float = 0  # uploaded while the CPU reads those
     nbytes: float = 0  # to and from the card's memory, for copies within it
 
     def limits(self, case: Case, card: Card = B70) -> dict[str, float]:
@@ -127,7 +129,9 @@ class Stall:
             "waits": self.waits * case.wait_s,
             "messages": self.messages * case.all_reduce_s,
             "bus": self.peer_bytes / PEER_BYTES_PER_S + self.bus_bytes / card.bus_bytes_per_s,
-            "CPU": self.host_bytes / (HOST_GB_PER_S * 1e9),
+            "CPU": max(
+                self.host_bytes / (HOST_GB_PER_S * 1e9), self.side_bytes / card.bus_bytes_per_s
+            ),
             "bytes": self.nbytes / card.bytes_per_s,
         }
 

@@ -95,6 +95,7 @@ def _tasks(
             op=id(op),
             launches=sum(line.launches for line in lines if isinstance(line.demand, Demand)),
             stalls=any(isinstance(line.demand, Stall) for line in lines),
+            name=item.name,
         )
 
 

@@ -131,9 +131,10 @@ def _prefill(model: str, name: str = "prefill", context: int = 0, **setup: objec
     return Work(model, name, context, Setup(**setup), CHUNK)
 
 
-def _turn(model: str, rows: int) -> Work:
+def _turn(model: str, rows: int, suffix: str = "", **setup: object) -> Work:
     """An agent's short prompt, after a long conversation."""
-    return Work(model, f"turn-{rows}", DEPTHS["-32k"], prompt_rows=rows)
+    context = DEPTHS["-32k"] // (2 if setup else 1)  # A plan that offloads has only 32K in all.
+    return Work(model, f"turn-{rows}{suffix}", context, Setup(**setup), rows)
 
 
 def _basic(model: str) -> list[Work]:
@@ -183,6 +184,7 @@ WORKS = (
     _decode(_MOE, "decode-tp2", ranks=2),
     _decode(_MOE, "decode-b580-24", card=B580, host_layers=24),
     _decode(_MOE, "decode-b580", card=B580, host_layers=None),
+    _turn(_MOE, 300, "-b580", card=B580, host_layers=None),
     _prefill(_MOE, "prefill-b580", card=B580, host_layers=None),
     *_basic(_QWEN4),
     _prefill(_QWEN4, "prefill-2k", CHUNK),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.xe import gguf_types
 from benchmarks.xe.assembly import BuildError, ocloc
-from benchmarks.xe.estimate import Demand, NoRuleError
+from benchmarks.xe.estimate import Demand, NoRuleError, Stall
 from benchmarks.xe.hardware import B70, CASES, Card
 from benchmarks.xe.lines import Line, lines_of
 from benchmarks.xe.loads import WORKS, Step, Work, trace
@@ -39,7 +39,7 @@ def table(lines: list[Line], card: Card, most: int | None) -> Iterator[str]:
         limits = line.demand.limits(CASES["poor"], card) if line.demand else {}
         bound = max(limits, key=limits.get, default="")
         times = (f"{1e3 * line.seconds(case):.2f}" for case in CASES)
-        cells = (line.launches or "", line.groups or "", *counts, bound, *times)
+        cells = (round(line.launches) or "", line.groups or "", *counts, bound, *times)
         yield f"{line.name:<36}" + "".join(f"{cell:>10}" for cell in cells)
 
 
@@ -102,7 +102,19 @@ def _estimate(folder: Path, work: Work, arguments: argparse.Namespace) -> str:
         return f"{_title(work):<34}  has no plan"
     lines = lines_of(step, work.context, arguments.device or work.setup.card.device)
     print(*table(lines, work.setup.card, arguments.lines), sep="\n", flush=True)
+    if step.plan.host_weights and work.prompt_rows:
+        print(f"Between the host and the card: {_bus_bytes(lines) / 1e9:.2f} GB")
     return summary(step, lines)
+
+
+def _bus_bytes(lines: list[Line]) -> float:
+    total = 0.0
+    for line in lines:
+        if isinstance(line.demand, Stall):
+            total += line.launches * (line.demand.bus_bytes + line.demand.side_bytes)
+        elif line.demand:
+            total += line.launches / line.demand.launches * line.demand.bus_bytes
+    return total
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ class Task(NamedTuple):
     op: int = 0  # The tasks of one op have the same number.
     launches: int = 1
     stalls: bool = False  # whether the host is busy until the task has ended
+    name: str = ""
 
 
 def idle_seconds(
@@ -33,9 +34,10 @@ def idle_seconds(
     """The host submits in order, and the card starts on a task when it has it and is free.
 
     The host waits where Runner.run does: after the last stage, and now and then in a long prompt.
+    The result is negative if the card and the CPU work side by side for longer than that.
     """
     costs = {"eager": case.eager_launch_s, "loop": case.loop_launch_s, "graph": case.graph_launch_s}
-    host = card = 0.0
+    host = card = handed_over = 0.0
     for index, stage in enumerate(stages):
         ops = [list(tasks) for _, tasks in groupby(stage, lambda task: task.op)]
         is_long = index == 0 and prompt_rows > _SHORT_STEP
@@ -44,6 +46,11 @@ def idle_seconds(
             if first:
                 host = max(host, card) + case.wait_s
             for tasks in _submissions(chain(*ops[first : first + between_waits])):
+                # The CPU starts on its experts once it has their input, beside the card's own.
+                if tasks[0].name == "take back":
+                    host = max(host, handed_over) + tasks[0].seconds
+                    card = max(card, host)
+                    continue
                 launch_s = costs[tasks[0].submission]
                 # Of a host call's launches, the card needs only the first to start.
                 ready = host + launch_s * sum(task.launches > 0 for task in tasks)
@@ -51,6 +58,8 @@ def idle_seconds(
                 card = max(max(card, ready) + sum(task.seconds for task in tasks), host)
                 if tasks[-1].stalls:
                     host = card
+                if tasks[0].name == "hand over":
+                    handed_over = card
     host = max(host, card) + case.wait_s
     between_steps = np.interp(sequences, list(_LOOP_SECONDS), list(_LOOP_SECONDS.values()))
     busy = sum(task.seconds for stage in stages for task in stage)

@@ -1,5 +1,6 @@
 """The routing before a mixture of experts' matmuls, and the weighted sum after them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from xrun.kernels.layouts.operand import BLOCK, divide_up, round_up
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.layouts.spans import Spans
 from xrun.kernels.op import Argument, Cases, Op, Work, grid, row_stride
+from xrun.kernels.runtime.kernel import LANES
 from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CHUNKS, DECODING, CaseBuilder, Ranges
 
@@ -19,7 +21,7 @@ _MANY_TILES = ((0, 290), (7, 0), (3, 9))
 
 
 class Route(Op):
-    """Top-k routing on a softmax over all experts. Padding rows choose no expert."""
+    """Top-k routing on a softmax over all experts, or a sigmoid. Padding rows choose no expert."""
 
     logits: Tensor  # [rows, all experts]; in memory, each row is padded to a multiple of 32
     spans: Spans
@@ -27,14 +29,17 @@ class Route(Op):
     first_expert: int  # the first expert that this rank holds
     out: Routing
     gains: Tensor | None = None  # [all experts]: each multiplies its expert's routing weight
+    sigmoid: bool = False
 
     CASES = grid(normalize=False, gains=False) + grid(normalize=True, gains=True)
+    CASES += grid(normalize=[False, True], sigmoid=True)
     CASES += grid(experts=256, choices=8, held=range(256), ranges=[((5, 1),), _MANY_TILES])
 
     def reference(self) -> None:
         out = self.out
         chosen = self.logits.argsort(dim=1, descending=True, stable=True)[:, : out.places.shape[1]]
-        weights = self.logits.softmax(1).gather(1, chosen)
+        scores = self.logits.sigmoid() if self.sigmoid else self.logits.softmax(1)
+        weights = scores.gather(1, chosen)
         out.weights.copy_(weights / weights.sum(1, keepdim=True) if self.normalize else weights)
         local = torch.full_like(chosen, -1)
         for _, _, rows in self.spans:
@@ -72,6 +77,7 @@ class Route(Op):
         held: range = range(14, 19),
         ranges: Ranges = CHUNKS,
         gains: bool = False,
+        sigmoid: bool = False,
     ) -> Self:
         """A test case whose router logits are whole numbers, to check how ties are broken."""
         spans = build.spans(ranges)
@@ -86,6 +92,7 @@ class Route(Op):
             first_expert=held.start,
             out=Routing(len(held), weights, places, sources, chosen, runs, experts),
             gains=build.normal(experts) if gains else None,
+            sigmoid=sigmoid,
         )
 
     @classmethod
@@ -97,9 +104,64 @@ class Route(Op):
     def cases(self) -> Cases:
         held = range(self.first_expert, self.first_expert + self.out.expert_count)
         case = partial(self.case, experts=self.logits.shape[1], choices=self.out.places.shape[1])
-        case = partial(case, gains=self.gains is not None)
+        case = partial(case, gains=self.gains is not None, sigmoid=self.sigmoid)
         for ranges in (CHUNKS, DECODING):
             yield partial(case, normalize=self.normalize, held=held, ranges=ranges)
+
+
+class CachedRouting(Op):
+    """The part of a routing that a card's cache of offloaded experts serves.
+
+    Each row gets one more choice, whose result follows all the pairs': the CPU's sum of the rest.
+    """
+
+    routing: Routing
+    slots: Tensor  # int32 [experts]: each expert's place in the cache, or -1
+    out: Routing  # whose experts are places in the cache
+
+    @classmethod
+    def of(cls, routing: Routing, slots: Tensor, cached: int, workspace: Workspace) -> Self:
+        (rows, choices), take = routing.places.shape, workspace.take
+        out = replace(
+            routing,
+            expert_count=cached,
+            weights=take("cached weights", rows, choices + 1),
+            places=take("cached places", rows, choices + 1, dtype=torch.int32),
+            experts=take("cached experts", routing.pairs, dtype=torch.int32),
+            runs=take("cached runs", *routing.runs.shape, dtype=torch.int32),
+        )
+        return cls(routing=routing, slots=slots, out=out)
+
+    def reference(self) -> None:
+        routing, out = self.routing, self.out
+        out.experts.copy_(self.slots[routing.experts].where(routing.experts >= 0, -1))
+        out.weights[:, :-1], out.weights[:, -1] = routing.weights, 1
+        out.places[:, :-1] = routing.places.where(out.experts[routing.places] >= 0, -1)
+        out.places[:, -1] = routing.pairs + torch.arange(len(out.places), device=out.places.device)
+        experts, firsts, counts = routing.runs.T
+        slots = self.slots[experts]
+        out.runs.copy_(torch.stack([slots.clamp(min=0), firsts, counts * (slots >= 0)], 1))
+
+    def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
+        kernel, (rows, choices) = config.kernel("cached_routing"), self.routing.places.shape
+        names = ("weights", "places", "experts", "runs")
+        outputs = {f"out_{name}": getattr(self.out, name) for name in names}
+        sizes = {"rows": rows, "choices": choices, "run_count": len(self.out.runs)}
+        groups = divide_up(rows * choices, kernel.subgroups * LANES)
+        yield self.launch(kernel, groups, self.routing, **outputs, **sizes)
+
+    @classmethod
+    def case(cls, build: CaseBuilder) -> Self:
+        routing = Route.routing_case(build, held=range(3, 19), ranges=_MANY_TILES)
+        rows, choices = routing.places.shape
+        out = replace(
+            routing,
+            weights=build.output(rows, choices + 1),
+            places=build.integer_output(rows, choices + 1),
+            experts=build.integer_output(routing.pairs),
+            runs=build.integer_output(*routing.runs.shape),
+        )
+        return cls(routing=routing, slots=build.integers(-1, 3, 16), out=out)
 
 
 # The arguments of sycl/mixture.hpp, for a launch that mixes no experts.
@@ -113,8 +175,10 @@ class Combine(Op):
     results: Tensor  # [pairs, padded width]
     routing: Routing
     shared: Tensor | None  # [rows, padded width]
-    shared_gate: Tensor | None  # [rows, 1]
+    shared_gate: Tensor | None  # [rows, 1]; None adds `shared` in full
     out: Tensor
+
+    CASES = grid(gated=[True, False])
 
     @property
     def choices(self) -> int:
@@ -136,8 +200,9 @@ class Combine(Op):
         places = self.routing.places.long()
         weighted = self.results[places] * self.routing.weights[..., None]
         self.out.copy_(torch.where(places[..., None] < 0, 0, weighted).sum(1))
-        if self.shared is not None and self.shared_gate is not None:
-            self.out.add_(self.shared * self.shared_gate.sigmoid())
+        if self.shared is not None:
+            gate = 1 if self.shared_gate is None else self.shared_gate.sigmoid()
+            self.out.add_(self.shared * gate)
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, width = self.out.shape
@@ -146,10 +211,10 @@ class Combine(Op):
         yield self.launch(kernel, rows * splits, self, width=width, splits=splits)
 
     @classmethod
-    def case(cls, build: CaseBuilder, choices: int = 3) -> Self:
+    def case(cls, build: CaseBuilder, choices: int = 3, gated: bool = True) -> Self:
         op = cls.inputs_case(build, choices, 288)
         build.watch("the output", op.out)
-        return op
+        return op if gated else replace(op, shared_gate=None)
 
     @classmethod
     def inputs_case(cls, build: CaseBuilder, choices: int, width: int) -> Self:
@@ -164,4 +229,4 @@ class Combine(Op):
         )
 
     def cases(self) -> Cases:
-        yield partial(self.case, choices=self.choices)
+        yield partial(self.case, choices=self.choices, gated=self.shared_gate is not None)

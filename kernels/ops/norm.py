@@ -181,32 +181,36 @@ class StreamNorm(Op):
 
 
 class MixStreams(Op):
-    """out = the sum over the residual's streams of sigmoid(gates) × x"""
+    """out = the sum over the residual's streams of sigmoid(gates) × x, or else their mean"""
 
     x: Tensor  # [rows, count × width]
-    gates: Tensor
+    gates: Tensor | None
     out: Operand
+
+    CASES = grid(gated=[True, False])
 
     @property
     def count(self) -> int:
         return self.x.shape[1] // self.out.values.shape[1]
 
     def reference(self) -> None:
-        self.out.write((self.gates.sigmoid() * self.x).unflatten(1, (self.count, -1)).sum(1))
+        shares = 1 / self.count if self.gates is None else self.gates.sigmoid()
+        self.out.write((shares * self.x).unflatten(1, (self.count, -1)).sum(1))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         rows, blocks = self.out.rows, self.out.blocks
         splits = divide_up(blocks, config.subgroups) if config.is_for_gpu else 1
-        kernel = config.kernel("mix_streams", kStreams=self.count)
+        kernel = config.kernel("mix_streams", kStreams=self.count, kGated=self.gates is not None)
         yield self.launch(kernel, rows * splits, blocks=blocks, splits=splits)
 
     @classmethod
-    def case(cls, build: CaseBuilder, count: int = 4) -> Self:
+    def case(cls, build: CaseBuilder, count: int = 4, gated: bool = True) -> Self:
         x, gates = build.normal(2, 3, count * 352)
-        return cls(x=x, gates=gates, out=build.output_operand(3, 352, rounded=True))
+        out = build.output_operand(3, 352, rounded=True)
+        return cls(x=x, gates=gates if gated else None, out=out)
 
     def cases(self) -> Cases:
-        yield partial(self.case, count=self.count)
+        yield partial(self.case, count=self.count, gated=self.gates is not None)
 
 
 class InjectValue(Op):

@@ -153,7 +153,7 @@ class Gather(Op):
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         sizes = {"stride": self.x.stride(0), "blocks": self.out.blocks}
-        yield self.launch(config.kernel("gather"), self.out.rows, **sizes)
+        yield self.launch(config.wide_kernel("gather"), self.out.rows, **sizes)
 
     @classmethod
     def case(cls, build: CaseBuilder, picks: bool = True) -> Self:

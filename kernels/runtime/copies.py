@@ -1,12 +1,14 @@
 """Copies between host memory and GPU memory."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from xrun.kernels import xpu
+from xrun.kernels.runtime.backend import Backend
 from xrun.kernels.runtime.memory import CPU, Arena
 
 
@@ -22,12 +24,28 @@ def pinned(
     return Arena(host)(shape, dtype)
 
 
-def transfer(target: Tensor, source: Tensor) -> None:
-    """Copy between contiguous tensors of equal size. CPU to CPU avoids torch's thread pool."""
+def transfer(target: Tensor, source: Tensor, waits: bool = True) -> None:
+    """Copy between contiguous tensors of equal size. CPU to CPU avoids torch's thread pool.
+
+    Without `waits`, a copy from pinned memory is only queued, so `source` must not change yet.
+    """
     if target.is_cpu and source.is_cpu:
         ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
     else:
-        target.copy_(source)
+        target.copy_(source, non_blocking=not waits)
+
+
+def start_download(target: Tensor, source: Tensor, card: Backend) -> Callable[[], None]:
+    """Queue a copy to the host. Return a function that waits for it, and not for later work."""
+    if source.device.type == "xpu":
+        transfer(target, source, waits=False)
+        return xpu.mark(source.device)
+
+    def copy_now() -> None:
+        card.wait()
+        transfer(target, source)
+
+    return copy_now
 
 
 def beside(device: torch.device) -> AbstractContextManager[None]:

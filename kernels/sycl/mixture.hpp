@@ -1,4 +1,4 @@
-// One row's weighted sum of its kChoices experts, plus its gated shared expert.
+// One row's weighted sum of its kChoices experts, plus its shared expert, which may have a gate.
 struct Mixture {
   const float* experts[kChoices];
   const float* shared;
@@ -10,7 +10,7 @@ struct Mixture {
                  const float* shared_gate, int gate_stride, int64_t row, int width) {
     has_shared = all_shared;
     shared = has_shared ? all_shared + row * width : results;
-    gate = has_shared ? sigmoid(shared_gate[row * gate_stride]) : 0.f;
+    gate = shared_gate ? sigmoid(shared_gate[row * gate_stride]) : 1.f;
     UNROLL for (int each = 0; each < kChoices; ++each) {
       const int place = places[row * kChoices + each];
       is_held[each] = place >= 0, weights[each] = all_weights[row * kChoices + each];

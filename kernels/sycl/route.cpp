@@ -7,7 +7,7 @@ constexpr int kTile = 32, kRuns = divide_up(kExperts, kLanes), kPadded = kRuns *
 
 KERNEL(const float* logits, const float* gains, const Span* spans, const int* owners, float* weights, int* places, int* sources, int* experts,
        int* runs, uint32_t* counts, int rows, int stride, int first_expert, int held, int run_count, int normalize,
-       int counting) {
+       int sigmoid, int counting) {
   LOCAL(int, choosers, kPadded);
   LOCAL(int, totals, kPadded);
   LOCAL(int, starts, kPadded);
@@ -40,14 +40,14 @@ KERNEL(const float* logits, const float* gains, const Span* spans, const int* ow
         which = scores[run] > best ? Ints(run * kLanes) : which;
         best = greater(scores[run], best);
       }
-      const float top = largest(best), weight = exponential(top - peak);
+      const float top = largest(best), weight = sigmoid ? ::sigmoid(top) : exponential(top - peak);
       expert = -largest(best == top ? -which - lane_ids() : Ints(-kPadded));
       total += weight;
       if (leader()) picked[pair] = weight, chosen[pair] = live && unsigned(expert - first_expert) < held ? expert : -1;
     }
     // A logit that is NaN is not chosen, so whole - whole carries it into the weights.
     const float whole = sum(mass);
-    if (leader()) divisors[row] = normalize ? total + (whole - whole) : whole;
+    if (leader()) divisors[row] = (normalize ? total : sigmoid ? 1.f : whole) + (whole - whole);
   }
   barrier();
   SHARE(pair, own * kChoices) if (chosen[pair] >= 0) add_to(choosers + chosen[pair], 1u << pair / kChoices);

@@ -36,8 +36,9 @@ class DFlash:
             raise config.invalid("a block_size of 1 leaves no room for a draft")
         if self.width % BLOCK:
             raise config.unsupported(f"a drafter of width {self.width}")
-        if config.get("final_logit_softcapping"):
-            raise config.unsupported("capped logits")
+        for key in ("final_logit_softcapping", "attention_value_scale"):
+            if config.get(key):
+                raise config.unsupported(f"the setting {key}")
         self.embedding_gain = config.multiplier("input_embedding_scale", 1)
         gain = config.multiplier("output_multiplier", 1)
 

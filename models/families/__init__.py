@@ -6,26 +6,66 @@ from pkgutil import resolve_name
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.metadata import Metadata
+from xrun.checkpoint.lora import Adapter
 from xrun.errors import ErrorText, ModelError
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash
+from xrun.models.drafters.dflash_gguf import DFlashGguf
 from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
+from xrun.options import EngineOptions
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
 
 
-def open_model(model: str, revision: str | None = None, progress: Progress = silent) -> Checkpoint:
-    """Open a checkpoint. A GGUF file gets transformers' config and tensor names from its family."""
+def open_model(
+    model: str, revision: str | None = None, progress: Progress = silent, lora: str | None = None
+) -> Checkpoint:
+    """Open a checkpoint. A GGUF file gets transformers' config and tensor names from its family.
+
+    `lora` names an adapter to merge. So may `model`, and the adapter then names its base model.
+    """
     checkpoint = open_checkpoint(model, revision, progress)
+    adapter = open_checkpoint(lora, None, progress) if lora else None
+    if adapter and not adapter.is_adapter:
+        template = "{name} is a whole model. {--lora} takes a folder with only a peft adapter."
+        raise ModelError(ErrorText(template, name=adapter.name))
+    if checkpoint.is_adapter and not adapter:
+        adapter, checkpoint = checkpoint, _base_of(checkpoint, progress)
+    if checkpoint.is_adapter:
+        raise ModelError(f"{checkpoint.name} is an adapter too, and xrun merges only one.")
     if isinstance(checkpoint, GgufCheckpoint):
         translate_gguf(checkpoint)
+    if adapter:
+        checkpoint.adapter = Adapter(adapter, checkpoint)
     return checkpoint
+
+
+def open_requested(options: EngineOptions, progress: Progress = silent) -> Checkpoint:
+    return open_model(options.model, options.revision, progress, options.lora)
+
+
+def _base_of(adapter: Checkpoint, progress: Progress) -> Checkpoint:
+    base, revision = (adapter.config.get(key) for key in ("base_model_name_or_path", "revision"))
+    problem: str | ModelError = "Its adapter_config.json names none."
+    if isinstance(base, str) and base.strip():
+        try:
+            return open_checkpoint(base, str(revision) if revision else None, progress)
+        except ModelError as error:
+            problem = error
+    template = (
+        "The base model of the adapter {name} cannot be opened. {problem}\n"
+        "Give the base model as {--model}, and the adapter as {--lora}."
+    )
+    raise ModelError(ErrorText(template, name=adapter.name, problem=problem))
 
 
 def translate_gguf(checkpoint: GgufCheckpoint) -> None:
     metadata = Metadata(checkpoint.name, checkpoint.metadata)
     families = gguf_families()
+    if checkpoint.drafts_by == "dflash":
+        checkpoint.translate(DFlashGguf("qwen3", metadata, checkpoint.stored))
+        return
     if metadata.architecture not in families:
         raise ModelError(
             f"{checkpoint.name} has the architecture {reprlib.repr(metadata.architecture)}, which "
@@ -36,12 +76,13 @@ def translate_gguf(checkpoint: GgufCheckpoint) -> None:
 
 
 def family_of(checkpoint: Checkpoint) -> type[Decoder]:
-    if is_dflash(checkpoint.config):
+    if checkpoint.drafts_by or is_dflash(checkpoint.config):
+        kind = "an MTP head" if checkpoint.drafts_by == "mtp" else "a DFlash drafter"
         template = (
-            "{name} is a DFlash drafter, which cannot answer on its own.\n"
+            "{name} is {kind}, which cannot answer on its own.\n"
             "Give it as {--draft}, with the model that it was trained for as {--model}."
         )
-        raise ModelError(ErrorText(template, name=checkpoint.name))
+        raise ModelError(ErrorText(template, name=checkpoint.name, kind=kind))
     family = family_in(checkpoint.config)
     if family not in FAMILIES:
         model_type = checkpoint.config.get("model_type")
@@ -65,6 +106,9 @@ def build_model(loader: Loader) -> Decoder:
     # Old checkpoints saved the rotary frequencies, which xrun computes from the config.
     loader.ignore(r".*\.rotary_emb\.inv_freq")
     loader.refuse_leftovers()
+    if loader.mtp_file:  # It repeats the model's embedding, final norm and output head.
+        loader.mtp_file.ignore(r"(?!mtp\.(?!layers\.[1-9])).*")
+        loader.mtp_file.refuse_leftovers()
     return model
 
 

@@ -38,7 +38,7 @@ class GptOssGguf(GgufMapping):
 
 class GptOssDecoder(Decoder):
     gguf = GptOssGguf
-    attention = AttentionSpec(sinks=True)
+    attention = AttentionSpec(sinks="sinks")
     sliding_windows = True
 
     def __init__(self, config: Config, loader: Loader) -> None:

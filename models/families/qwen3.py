@@ -13,6 +13,12 @@ from xrun.quant.loader import Loader
 
 
 class Qwen3MoeGguf(GgufMapping):
+    layer_modules = GgufMapping.layer_modules | {
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+        "ffn_up_shexp": "mlp.shared_expert.up_proj",
+        "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    }
     has_shared_expert = False
 
     def feed_forward_config(self) -> dict[str, Any]:
@@ -39,14 +45,14 @@ class Qwen3MoeDecoder(Qwen3Decoder):
     gguf = Qwen3MoeGguf
 
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
-        return mlp_or_experts(self.config, loader, number, f"{name}.mlp", shared=False)
+        return mlp_or_experts(self.config, loader, number, f"{name}.mlp")
 
 
 def mlp_or_experts(
-    config: Config, loader: Loader, number: int, name: str, shared: bool
+    config: Config, loader: Loader, number: int, name: str, **options: Any
 ) -> FeedForward:
     is_dense = number in config.get("mlp_only_layers", [])
     if (number + 1) % config.size("decoder_sparse_step") or is_dense:
         return MLP(config, loader, name)
     normalize = config.get("norm_topk_prob", False)
-    return Experts(config, loader, name, normalize=normalize, shared=shared)
+    return Experts(config, loader, name, normalize=normalize, **options)

@@ -40,12 +40,6 @@ _DELTANET_TENSORS = {
 
 
 class Qwen35Gguf(GgufMapping):
-    layer_modules = GgufMapping.layer_modules | {
-        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-        "ffn_up_shexp": "mlp.shared_expert.up_proj",
-        "ffn_down_shexp": "mlp.shared_expert.down_proj",
-    }
     model_type_suffix = "_text"
     norm_offset = 1
     partial_rotary = True
@@ -281,11 +275,11 @@ class Qwen35MoeDecoder(Qwen35Decoder):
     gguf = Qwen35MoeGguf
 
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
-        return Experts(self.config, loader, f"{name}.mlp", shared=True)
+        return Experts(self.config, loader, f"{name}.mlp", shared="gated")
 
 
 class Qwen3NextDecoder(Qwen35Decoder):
     gguf = Qwen3NextGguf
 
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
-        return mlp_or_experts(self.config, loader, number, f"{name}.mlp", shared=True)
+        return mlp_or_experts(self.config, loader, number, f"{name}.mlp", shared="gated")

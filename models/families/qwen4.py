@@ -22,6 +22,7 @@ from xrun.models.cache import Cache, Stateful
 from xrun.models.config import Config
 from xrun.models.decoder import Decoder, FinalNorm
 from xrun.models.drafters import mtp
+from xrun.models.families.qwen4_gguf import HASHING, Qwen4Gguf
 from xrun.models.layers.attention import QK_NORMS, AttentionSpec, SparseAttention
 from xrun.models.layers.basic import Linear, ResidualUpdate, RMSNorm
 from xrun.models.layers.block import FeedForward, Mixer, Sublayers
@@ -33,7 +34,6 @@ from xrun.quant.loader import Loader
 from xrun.quant.part import LinearSpec, Matrix
 
 STREAMS = "streams"  # the workspace buffer that holds the residual streams
-_HASHING = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
 
 
 class GroupedNorm:
@@ -113,15 +113,17 @@ class NgramTable:
         names = list(shards) or [f"{table}.weight"]
         rows = sum(tensors.matrix_shape(each)[0] for each in names)
         self._table = loader.on_disk(names, rows, self.width // heads)
-        for key, length in zip(_HASHING, (self.size, heads, heads), strict=True):
-            tensors.claim(f"{name}.{key}", (length,), (torch.int64,))
+        for key, length in zip(HASHING, (self.size, heads, heads), strict=True):
+            if not config.get(key):  # GGUF has the constants in its metadata.
+                tensors.claim(f"{name}.{key}", (length,), (torch.int64,))
         scale = f"{table}.weight_scale"
         if scale in tensors:  # FP8 checkpoints have one scale, as a scalar or a vector of one.
             tensors.claim(scale, (1,) if tensors.info(scale).shape else ())
 
         def read_hashing() -> None:
             self._multipliers, self._sizes, self._offsets = (
-                tensors.read(f"{name}.{key}").numpy().copy() for key in _HASHING
+                np.array(config.get(key) or tensors.read(f"{name}.{key}").tolist()).astype(np.int64)
+                for key in HASHING
             )
             self._scale = np.float32(float(tensors.read(scale)) if scale in tensors else 1)
             ends = self._offsets + self._sizes
@@ -228,6 +230,10 @@ class StreamBlock:
         angles: Angles,
         tap: Operand | None = None,
     ) -> ResidualUpdate:
+        if tap:  # As in llama.cpp, a block drafter reads the mean of the streams.
+            self.before_mixer.norm(step, residual, update)  # This adds the update.
+            step.run(ops.MixStreams(x=residual, gates=None, out=tap))
+            update = None
         if self.ngrams:
             self.ngrams(step, residual, update)
             update = None
@@ -244,10 +250,12 @@ class StreamMtpHead:
         self.embedding_norm = RMSNorm(config, loader, "mtp.pre_fc_norm_embedding")
         self.hidden_norm = GroupedNorm(config, loader, "mtp.pre_fc_norm_hidden")
         self.width = self.hidden_norm.width
-        self.fc_embedding, self.fc_hidden = (
-            Linear(loader, LinearSpec(f"mtp.fc_{x}", config.hidden, config.hidden))
-            for x in ("embedding", "hidden")
-        )
+        width = config.hidden
+        specs = [LinearSpec(f"mtp.fc_{x}", width, width) for x in ("embedding", "hidden")]
+        if loader.has("mtp.fc"):  # GGUF stores the two side by side.
+            halves = range(width), range(width, 2 * width)
+            specs = [LinearSpec("mtp.fc", width, 2 * width, own_columns=x) for x in halves]
+        self.fc_embedding, self.fc_hidden = (Linear(loader, spec) for spec in specs)
         self.layer = StreamBlock(config, loader, mtp.LAYER, parts)
         self.last = HyperConnection(config, loader, "mtp.hyper_connection_mixer", writes=False)
 
@@ -294,7 +302,7 @@ class Qwen4Decoder(Decoder):
         return self._final_mix
 
     def make_mtp(self, loader: Loader) -> mtp.MtpNetwork | None:
-        if not loader.has("mtp.fc_hidden"):
+        if not (loader.has("mtp.fc_hidden") or loader.has("mtp.fc")):
             return None
         spec = replace(self.attention, first_position=mtp.FIRST_POSITION)
         attention = self._sparse_attention(loader, mtp.LAYER, spec)
@@ -310,6 +318,8 @@ class Qwen4Decoder(Decoder):
 
 
 class Qwen4MoeDecoder(Qwen4Decoder):
+    gguf = Qwen4Gguf
+
     def make_feed_forward(self, loader: Loader, number: int, name: str) -> FeedForward:
         normalize = self.config.get("norm_topk_prob", True)
-        return Experts(self.config, loader, f"{name}.mlp", normalize=normalize, shared=True)
+        return Experts(self.config, loader, f"{name}.mlp", normalize=normalize, shared="gated")

@@ -36,7 +36,7 @@ class AttentionSpec:
     gated: bool = False  # whether the q projection also gives a gate for the output
     first_position: int = 0  # the first position that holds a KV entry
     causal: bool = True
-    sinks: bool = False
+    sinks: str | None = None  # the name of the tensor with each head's attention sink
     normed_values: bool = False
     keys_as_values: bool = False  # whether the k projection, before its norm, also serves as v
 
@@ -91,7 +91,8 @@ class Attention:
         if spec.normed_values and letters:
             self.v_norm = loader.constant(torch.ones(self.size))
         if spec.sinks:
-            self.sinks = loader.vector(f"{name}.sinks", config.heads, own=heads)[: self.heads]
+            sinks = loader.vector(f"{name}.{spec.sinks}", config.heads, own=heads)
+            self.sinks = sinks[: self.heads]
 
     def reserve(self, cache: Cache) -> None:
         if not self.source:
@@ -171,9 +172,11 @@ class SparseAttention(Attention):
             raise config.unsupported(f"an indexer of {size} channels over groups of {self.ratio}")
         self.index_size, self.budget, name = size, tokens // self.ratio, f"{name}.indexer"
         # The indexer's projection gives its query heads and one key head.
-        rows = (heads + 1) * size
-        both = LinearSpec(f"{name}.index_qk_proj", rows, config.hidden, sensitive=True)
-        self.index_qk = Linear(loader, both)
+        parts = {"index_qk_proj": (heads + 1) * size}
+        if loader.has(f"{name}.q_proj"):  # GGUF stores them apart.
+            parts = {"q_proj": heads * size, "k_proj": size}
+        part = partial(LinearSpec, columns=config.hidden, sensitive=True)
+        self.index_qk = Linear(loader, *(part(f"{name}.{x}", rows) for x, rows in parts.items()))
         self.readers = self.readers + self.index_qk.matrices
         self.index_q_norm, self.index_k_norm = (
             loader.vector(f"{name}.{x}_layernorm.weight", size, config.norm_offset) for x in "qk"
@@ -221,7 +224,7 @@ class SparseAttention(Attention):
         return super().__call__(step, x, angles)
 
     def _index_queries(self, step: Step) -> Tensor:
-        heads = self.index_qk.sizes[0] // self.index_size - 1
+        heads = sum(self.index_qk.sizes) // self.index_size - 1
         return step.workspace.take("index queries", step.rows, heads, self.index_size)
 
     def _attend(self, step: Step, dense: ops.PagedAttention) -> None:

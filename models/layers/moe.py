@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import itemgetter
+from typing import Literal
 
 from torch import Tensor
 
@@ -21,6 +22,9 @@ from xrun.quant.part import LinearSpec, Matrix
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
 STACKED_PROJECTIONS = (("gate_proj", "up_proj"), ("down_proj",))
 
+Scoring = Literal["softmax", "sigmoid"]  # how a router turns its logits into weights
+SharedExpert = Literal["gated", "plain", None]  # whether a sigmoid scales its output, if it exists
+
 
 class Experts:
     """An MoE layer. Ranks hold whole experts under expert parallelism, or else a slice of each."""
@@ -38,7 +42,8 @@ class Experts:
         projections: tuple[str, str, str] = PROJECTIONS,
         stacks: tuple[str, str] = STACKS,
         normalize: bool = True,
-        shared: bool = False,
+        scoring: Scoring = "softmax",
+        shared: SharedExpert = None,
         bias: bool = False,
         gains: str | None = None,
     ) -> None:
@@ -48,6 +53,7 @@ class Experts:
         if self.choices > count:
             raise config.invalid(f"a token cannot choose {self.choices} of {count} experts")
         self.normalize, self.gains = normalize, loader.vector(gains, count) if gains else None
+        self.scoring = scoring
         self.count, self.width = count, round_up(config.hidden)
         # An MTP head runs several times in a step, so its experts always stay on the device.
         can_offload = not name.startswith("mtp.")
@@ -56,8 +62,9 @@ class Experts:
         self.own = loader.shard.items(count) if loader.policy.expert_parallel else range(count)
         gates = [LinearSpec(f"{name}.{router}", count, config.hidden, bias, "router")]
         self.shared_expert = None
-        if shared:
+        if shared == "gated":
             gates.append(LinearSpec(f"{name}.shared_expert_gate", 1, config.hidden, role="router"))
+        if shared:
             width = config.size("shared_expert_intermediate_size")
             self.shared_expert = MLP(config, loader, f"{name}.shared_expert", width=width)
         self.gate = Linear(loader, *gates)
@@ -109,6 +116,7 @@ class Experts:
                 logits=logits,
                 spans=step.spans,
                 normalize=self.normalize,
+                sigmoid=self.scoring == "sigmoid",
                 first_expert=self.own.start,
                 out=routing,
                 gains=self.gains,

@@ -1,11 +1,11 @@
 """GPU memory for offloaded experts.
 
-During prefill, two staging buffers each hold one whole layer. During decoding, those buffers and
-any spare memory hold an LRU cache of each layer's experts.
+During a long prefill chunk, two staging buffers each hold one whole layer. At other times, those
+buffers and any spare memory hold an LRU cache of each layer's experts.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,9 +13,12 @@ from torch import Tensor
 from xrun.kernels.runtime.memory import Arena, Carver
 from xrun.models.layers.basic import MLP
 
-# A row of `Routing.runs`: an expert, its first (token, expert) pair, and its number of pairs.
-ExpertRun = Sequence[int]
+Admission = tuple[int, int]  # an expert, and the slot of the cache that it is uploaded to
+Rows = Mapping[int, int]  # each chosen expert's count of rows
 
+# Estimates of what an expert costs, in the time that a desktop CPU takes for one more row of it.
+UPLOAD_ROWS = 24  # for its upload over PCIe 4.0 x8
+READ_ROWS = 5  # for the CPU to read it, however few its rows
 # A full expert cache admits an expert only if it misses twice within this many steps.
 _RECENT_STEPS = 8
 
@@ -69,40 +72,62 @@ def allocate_card(
 class ExpertCache:
     def __init__(self, experts: MLP, count: int, is_borrowed: bool) -> None:
         self.experts, self.count = experts, count
-        self.is_borrowed = (
-            is_borrowed  # whether the cache lies in a staging buffer, which prefill overwrites
-        )
+        # Whether the cache lies in a staging buffer, which a long prefill chunk overwrites.
+        self.is_borrowed = is_borrowed
         self.slots = OrderedDict[int, int]()  # each cached expert's slot, least recently used first
+        self.has_changed = True  # since the GPU was last told the slots
         self._last_miss: dict[int, int] = {}  # for each expert, the step of its last cache miss
         self._steps = 0
 
-    def split(self, runs: Sequence[ExpertRun]) -> tuple[list[ExpertRun], list[ExpertRun]]:
-        """Divide the chosen experts into cache hits and misses. Hits get their cache slot as id."""
-        hits: list[ExpertRun] = []
-        misses: list[ExpertRun] = []
-        for expert, first, pairs in runs:
-            if pairs and expert in self.slots:
-                self.slots.move_to_end(expert)
-                hits.append((self.slots[expert], first, pairs))
-            elif pairs:
-                misses.append((expert, first, pairs))
-        return hits, misses
+    def clear(self) -> None:
+        self.slots.clear()
+        self.has_changed = True
 
-    def admit(self, misses: Sequence[ExpertRun]) -> tuple[int, int] | None:
-        """Choose one missed expert to cache, and its slot. PCIe allows one per layer per step."""
+    def use(self, rows: Rows) -> Rows:
+        """Mark the chosen experts that are cached as used, and return the others."""
+        for expert in rows.keys() & self.slots.keys():
+            self.slots.move_to_end(expert)
+        return {expert: count for expert, count in rows.items() if expert not in self.slots}
+
+    def admit_recurring(self, misses: Rows, chosen: Rows) -> list[Admission]:
+        """Choose at most one missed expert to cache, which is what PCIe allows in a decode step."""
         self._steps += 1
         ranked = [
-            (self._steps - self._last_miss.get(expert, -_RECENT_STEPS), -pairs, expert)
-            for expert, _, pairs in misses
+            (self._steps - self._last_miss.get(expert, -_RECENT_STEPS), -count, expert)
+            for expert, count in misses.items()
         ]
-        self._last_miss |= {run[0]: self._steps for run in misses}
+        self._last_miss |= dict.fromkeys(misses, self._steps)
         if not (ranked and self.count):
-            return None
+            return []
         age, _, expert = min(ranked)
         if len(self.slots) < self.count:
-            self.slots[expert] = len(self.slots)
-        elif age <= _RECENT_STEPS:
-            _, self.slots[expert] = self.slots.popitem(last=False)
-        else:
-            return None
+            return [self._admit(expert)]
+        # The GPU may still be computing the experts that this step chose.
+        oldest = next(iter(self.slots))
+        return (
+            [self._admit(expert, oldest)] if age <= _RECENT_STEPS and oldest not in chosen else []
+        )
+
+    def admit_busiest(self, rows: Rows) -> list[Admission]:
+        """Choose the experts with the most rows, as many as go up while the CPU does the rest."""
+        costs = {expert: max(count, READ_ROWS) for expert, count in rows.items()}
+        misses = sorted(rows.keys() - self.slots.keys(), key=lambda expert: (-rows[expert], expert))
+        idlest = iter(sorted(self.slots, key=lambda expert: rows.get(expert, 0)))
+        on_cpu, admitted = sum(costs[expert] for expert in misses), list[Admission]()
+        for expert in misses:
+            if UPLOAD_ROWS * (len(admitted) + 1) > on_cpu:
+                break
+            evicted = None
+            if len(self.slots) == self.count:
+                evicted = next(idlest, None)
+                if evicted is None or costs.get(evicted, 0) >= costs[expert]:
+                    break
+                on_cpu += costs.get(evicted, 0)
+            on_cpu -= costs[expert]
+            admitted.append(self._admit(expert, evicted))
+        return admitted
+
+    def _admit(self, expert: int, evicted: int | None = None) -> Admission:
+        self.slots[expert] = len(self.slots) if evicted is None else self.slots.pop(evicted)
+        self.has_changed = True
         return expert, self.slots[expert]

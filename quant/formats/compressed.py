@@ -15,8 +15,7 @@ def open_compressed(
     name = f"{module}.weight_packed"
     if name in tensors:
         if tensors.info(name).dtype == torch.uint8:
-            is_nvfp4 = f"{module}.weight_global_scale" in tensors
-            raise tensors.unsupported("NVFP4" if is_nvfp4 else "MXFP4")
+            raise tensors.unsupported("MXFP4")
         bits = count_bits(tensors, tensors.matrix_shape(name)[1], columns)
         tensors.claim(name, (rows, divide_up(columns * bits, 32)), (torch.int32,))
         tensors.skip(f"{module}.weight_shape")

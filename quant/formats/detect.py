@@ -5,15 +5,16 @@ import torch
 from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.compressed import open_compressed
 from xrun.quant.formats.config import QuantConfig
-from xrun.quant.formats.floats import FP8_DTYPES, open_fp8, open_mxfp4
+from xrun.quant.formats.floats import FP8_DTYPES, open_fp8, open_mxfp4, open_nvfp4
 from xrun.quant.formats.ggml import open_ggml
 from xrun.quant.formats.gptq_awq import open_awq, open_gptq
 from xrun.quant.formats.stored import FLOAT_DTYPES, Stored, Tensors
 
-METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8", "mxfp4")
+METHODS = ("auto_round", "gptq", "awq", "compressed_tensors", "fp8", "mxfp4", "nvfp4")
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "weight_blocks")
 # xrun scales activations and the KV cache dynamically, so it ignores their stored scales.
 UNUSED_SCALES = r".*\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub)"
+UNUSED_SCALES += r"|.*\.input_global_scale"
 
 # Supported quant_method values that are not choices of --quantization.
 _ALSO_READ = ("", "fbgemm_fp8", "modelopt")
@@ -33,12 +34,11 @@ def refuse_other_methods(tensors: Tensors, settings: QuantConfig) -> None:
         return
     words = (settings.word(key) for key in ("data_type", "quant_algo", "format", "packing_format"))
     described = " ".join(words).replace("_", "")
-    for name in ("NVFP4", "MXFP4", "MXFP8", "GGUF", "Marlin", "BitBLAS"):
+    for name in ("MXFP4", "MXFP8", "GGUF", "Marlin", "BitBLAS"):
         if name.lower() in described:
             raise tensors.unsupported(name)
-    if "nvfp" in described or "mxfp" in described:
-        family = "NVFP" if "nvfp" in described else "MXFP"
-        raise tensors.unsupported(f"{family}{settings.word('bits')}")
+    if "mxfp" in described:
+        raise tensors.unsupported(f"MXFP{settings.word('bits')}")
     if settings.method not in (*METHODS, *_ALSO_READ):
         raise tensors.unsupported(settings.method)
     if settings.method == "awq" and settings.word("version") not in ("", "gemm"):
@@ -57,6 +57,8 @@ def open_stored(
         return "gptq", open_gptq(*arguments)
     if name in tensors and tensors.info(name).blocks:
         return "gguf", open_ggml(tensors, name, rows, columns)
+    if f"{module}.weight_scale_2" in tensors or f"{module}.weight_global_scale" in tensors:
+        return "nvfp4", open_nvfp4(tensors, module, rows, columns)
     if f"{module}.weight_blocks" in tensors:
         return "mxfp4", open_mxfp4(tensors, module, rows, columns)
     if f"{module}.weight_packed" in tensors or tensors.info(name).dtype == torch.int8:

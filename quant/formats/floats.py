@@ -1,4 +1,4 @@
-"""Small floats: FP8 with scales by block, channel or tensor, and gpt-oss's MXFP4."""
+"""Small floats: FP8 with scales by block, channel or tensor, gpt-oss's MXFP4, and NVFP4."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from xrun.kernels.layouts.operand import BLOCK, divide_up
 from xrun.kernels.layouts.packed import FLOAT_NAMES
 from xrun.quant.formats.config import QuantConfig
 from xrun.quant.formats.readers import by_blocks
-from xrun.quant.formats.stored import SCALE_DTYPES, Stored, Tensors
+from xrun.quant.formats.stored import SCALE_DTYPES, MatrixReader, Stored, Tensors
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -39,8 +39,42 @@ def open_mxfp4(tensors: Tensors, module: str, rows: int, columns: int) -> Stored
     tensors.claim(blocks, (*shape, BLOCK // 2), (torch.uint8,))
     tensors.claim(scales, shape, (torch.uint8,))
 
+    codes = _nibbles(tensors, blocks)
+    return Stored(kind="e2m1", codes=codes, group=BLOCK, scale="e8m0", scales=tensors.grid(scales))
+
+
+def open_nvfp4(tensors: Tensors, module: str, rows: int, columns: int) -> Stored:
+    """Open an NVFP4 weight: E2M1 codes, an FP8 scale per 16 columns, and one for the matrix.
+
+    ModelOpt multiplies by the matrix's scale, and compressed-tensors divides by it.
+    """
+    divides = f"{module}.weight_global_scale" in tensors
+    codes = f"{module}.weight_packed" if divides else f"{module}.weight"
+    whole = f"{module}.weight_global_scale" if divides else f"{module}.weight_scale_2"
+    subscales = f"{module}.weight_scale"
+    tensors.claim(codes, (rows, columns // 2), (torch.uint8,))
+    tensors.claim(subscales, (rows, divide_up(columns, 16)), (torch.float8_e4m3fn,))
+    tensors.claim(whole, (1,) if tensors.info(whole).shape else (), SCALE_DTYPES)
+
+    def scales(own_rows: slice, own_groups: slice) -> Tensor:
+        scale = tensors.read(whole).float().expand(rows, 1)[own_rows, own_groups]
+        return 1 / scale if divides else scale
+
+    return Stored(
+        kind="e2m1",
+        codes=_nibbles(tensors, codes),
+        group=columns,
+        scales=scales,
+        subblock=16,
+        subscales=tensors.grid(subscales),
+    )
+
+
+def _nibbles(tensors: Tensors, name: str) -> MatrixReader:
+    """A reader of bytes that each hold two neighbours, the first in the low nibble."""
+
     def codes(own_rows: slice, own_columns: slice) -> Tensor:
-        pairs = tensors.read(blocks)[own_rows]
+        pairs = tensors.read(name)[own_rows]
         return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)[:, own_columns]
 
-    return Stored(kind="e2m1", codes=codes, group=BLOCK, scale="e8m0", scales=tensors.grid(scales))
+    return codes

@@ -83,7 +83,8 @@ def _numbers(data: Bytes, kind: type) -> NDArray[Any]:
 
 def _split(numbers: NDArray[Any], count: int, bits: int) -> NDArray[Any]:
     """The lowest `count` fields of each number, along a new last axis."""
-    return numbers[..., None] >> np.arange(count, dtype=np.uint32) * bits & (1 << bits) - 1
+    shifts = np.arange(count, dtype=np.uint32) * bits
+    return np.asarray(numbers[..., None] >> shifts & (1 << bits) - 1)
 
 
 def _joined(fields: NDArray[Any], bits: int) -> NDArray[np.uint32]:

@@ -40,7 +40,8 @@ class Tensors:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.infos = dict(checkpoint.tensors)
+        self._adapted = checkpoint.adapter.tensors if checkpoint.adapter else {}
+        self.infos = {**checkpoint.tensors, **self._adapted}
         self._aliases: dict[str, tuple[str, int, Callable[[Tensor], Tensor]]] = {}
         self.unclaimed = dict.fromkeys(self.infos)
 
@@ -50,8 +51,19 @@ class Tensors:
     def read(self, name: str) -> Tensor:
         if name in self._aliases:
             source, index, view = self._aliases[name]
-            return view(self.checkpoint.read(source)[index])
-        return self.checkpoint.read(name)
+            return view(self._rows(source, slice(index, index + 1))[0])
+        return (
+            self._rows(name, slice(None)) if name in self._adapted else self.checkpoint.read(name)
+        )
+
+    def is_adapted(self, name: str) -> bool:
+        return name in self._adapted
+
+    def _rows(self, name: str, rows: slice) -> Tensor:
+        adapter = self.checkpoint.adapter
+        if adapter and name in self._adapted:
+            return adapter.merged(self.checkpoint, name, rows)
+        return self.read(name)[rows]
 
     def add_aliases(self, names: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
         """Register an alias for a view of each expert in the stacked tensor `source`.
@@ -106,7 +118,7 @@ class Tensors:
     def grid(self, name: str, *, transposed: bool = False) -> MatrixReader:
         if transposed:
             return lambda rows, columns: self.read(name)[columns, rows].T
-        return lambda rows, columns: self.read(name)[rows, columns]
+        return lambda rows, columns: self._rows(name, rows)[:, columns]
 
     def fault(self, problem: str, fix: str | ErrorText) -> ModelError:
         name = self.checkpoint.name
@@ -120,7 +132,7 @@ class Tensors:
 
     def unsupported(self, format: str) -> ModelError:
         fix = ErrorText(
-            "Use a 4-bit or 8-bit AutoRound, GPTQ or AWQ release, an FP8 one, or the original "
-            "with {--quantization} int4."
+            "Use a 4-bit or 8-bit AutoRound, GPTQ or AWQ release, an FP8 or NVFP4 one, or the "
+            "original with {--quantization} int4."
         )
         return self.fault(f"holds {format} weights, which xrun cannot run", fix)

@@ -24,7 +24,7 @@ MATRICES = {
     "embed_tokens": Type.Q6_K,
     **{f"layers.0.self_attn.{x}_proj": Type.Q4_K for x in "qkvo"},
     **{f"layers.0.mlp.{x}_proj": Type.Q2_K for x in ("gate", "up")},
-    "layers.0.mlp.down_proj": Type.IQ1_M,
+    "layers.0.mlp.down_proj": Type.TQ1_0,
 }
 NORMS = ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm")
 
@@ -46,18 +46,18 @@ def test_the_plan_gives_each_types_cost(model):
     plan = plan_for(model)
     assert (plan.dtype, plan.quantization) == ("bfloat16", "gguf")
     types = plan.to_json()["file_types"]
-    # Each row is one block. Q2_K's 128 bytes of codes, 32 of subscales and two halves make 164.
+    # Each row is one block. Q2_K's 64 bytes of codes, 16 of subscales and two halves make 84.
     assert types["Q2_K"] == {
         "tensors": 2,
         "file_bytes": 2 * WIDTH * 84,
-        "memory_bytes": 2 * WIDTH * 164,
+        "memory_bytes": 2 * WIDTH * 84,
         "exact": True,
     }
     assert types["F32"]["file_bytes"] == 3 * WIDTH * 4
     quantized = sum(each["memory_bytes"] or 0 for each in types.values())
     assert quantized == pytest.approx(plan.memory.weights, rel=0.03)
     remarks = re.findall(r"(\w+) .*×[\d.]+, (.*)", "\n".join(_file_types(plan.file_types)))
-    assert remarks == [("Q2_K", "widened"), ("IQ1_M", "rounded to int8")]
+    assert remarks == [("TQ1_0", "widened")]
 
 
 @pytest.mark.parametrize("quantization", ["int4", "int8", "fp8"])

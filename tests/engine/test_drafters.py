@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.engine.test_speculation import PENALISED, ragged
-from tests.support.drafters import BLOCK, reference_block
+from tests.support.drafters import BLOCK, dflash_for, reference_block
 from tests.support.drive import (
     answer_all,
     assert_same_logits,
@@ -19,7 +19,7 @@ from tests.support.drive import (
     tokens_of,
     updates_for,
 )
-from tests.support.oracle import reference_tokens
+from tests.support.oracle import reference_model, reference_tokens
 from tests.support.threads import start_on_threads
 from xrun.sampling import Sampling
 
@@ -156,6 +156,21 @@ def test_dflash_gives_its_makers_logits(trained, drafter, drafting, method, rank
     assert min(kept) < BLOCK - 1
     assert max(kept) > 1
     engine.close()
+
+
+def test_dflash_reads_the_mean_of_qwen4s_streams(tiny, tmp_path):
+    kinds = ["linear_attention", "linear_attention", "full_attention"]
+    target = tiny("qwen4_moe", num_hidden_layers=3, layer_types=kinds, ple_layer_ids=[2])
+    taps = {"dflash_config": {"target_layer_ids": [0, 1]}}
+    dflash_for(reference_model(target), **taps).save_pretrained(tmp_path)
+    config = {"model": str(tmp_path), "num_speculative_tokens": BLOCK - 1, "prompt_lookup_max": 0}
+    engine = start(target, speculative_config=config)
+    for tokens, drafts, _ in offers(engine, prompt(30), 3):
+        logits, expected = reference_block(tmp_path, target, tokens, BLOCK)
+        found = engine.runner.program.workspace.buffers["draft logits"][: (BLOCK - 1) * 544]
+        assert_same_logits(found.view(BLOCK - 1, -1)[:, :515], logits)
+        assert drafts == expected
+    assert tokens[30:] == reference_tokens(target, prompt(30), len(tokens) - 30)
 
 
 @pytest.mark.parametrize("family", full_but(["llama"], ["llama", "qwen3_5"]))

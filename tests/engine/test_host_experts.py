@@ -17,8 +17,9 @@ from xrun.models.offload.host_experts import HostLayer
 from xrun.plan import placement
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-# The longest goes up to the card a layer at a time, and joins while the others decode.
-REQUESTS = [request(prompt(x, vocabulary=9), count) for x, count in ((3, 20), (9, 6), (60, 12))]
+# The longest goes up to the card a layer at a time, and joins while the others decode. For the one
+# before it, only the busiest experts do.
+REQUESTS = [request(prompt(x, vocabulary=9), count) for x, count in ((3, 20), (40, 6), (90, 12))]
 
 
 def split(folder, layers, cached, **options):
@@ -116,12 +117,31 @@ def test_a_full_cache_gives_up_its_oldest_for_an_expert_that_was_missed_twice():
     cache = ExpertCache(None, 2, is_borrowed=False)
 
     def step(*experts):
-        return cache.admit(cache.split([(each, 0, 1) for each in experts])[1])
+        rows = dict.fromkeys(experts, 1)
+        return cache.admit_recurring(cache.use(rows), rows)
 
-    assert [step(4), step(5), step(4, 6), step(6), step(4, 6)] == [
-        (4, 0),
-        (5, 1),
-        None,
-        (6, 1),
-        None,
-    ]
+    assert [step(4), step(5), step(4, 6), step(6)] == [[(4, 0)], [(5, 1)], [], [(6, 1)]]
+    # The card may still be computing both of its own.
+    assert [step(4, 6, 7), step(4, 6, 7), step(6, 7)] == [[], [], [(7, 0)]]
+
+
+def test_a_short_turn_uploads_the_busiest_experts_while_the_cpu_does_the_rest():
+    cache = ExpertCache(None, 8, is_borrowed=False)
+    assert cache.admit_busiest({0: 3, 1: 2, 2: 1}) == []  # Three reads take less than an upload.
+    rows = {0: 6, 1: 40, 2: 2, 3: 30, 4: 9, 5: 20, 6: 1}
+    # After two uploads, of 24 each, the CPU has 20 + 9 + 6 + 5 + 5 left.
+    assert cache.admit_busiest(rows) == [(1, 0), (3, 1)]
+    assert cache.use(rows).keys() == {0, 2, 4, 5, 6}
+    cache.count = 2
+    assert cache.admit_busiest({1: 50, 3: 1, 7: 45, 8: 45}) == [(7, 1)]
+
+
+def test_a_short_turn_moves_less_than_half_of_the_experts(tiny):
+    folder = tiny("granitemoe", num_local_experts=16, num_hidden_layers=4)
+    engine = split(folder, 4, 4)
+    assert_gives_reference(engine, folder, 75, 4)
+    engine = split(folder, 4, 4)
+    drive.answer(engine, prompt(75), 1)
+    traffic = engine.runner.program.host.traffic
+    assert traffic.staged_bytes == 0
+    assert 0 < traffic.cached_bytes <= engine.plan.host_weights.bytes / 4

@@ -86,6 +86,7 @@ def test_every_kernel_file_builds_without_a_fault(built):
     rare = [
         ops.Activate.case,
         ops.Reorder.case,
+        ops.CachedRouting.case,
         ops.Combine.case,
         ops.TopLogits.case,
         ops.MaskBlock.case,

@@ -188,7 +188,7 @@ def test_the_host_reads_the_experts_that_are_not_cached(step_of):
     host = step.plan.host_weights
     stall = of_host_call(*first(step, "take back"), step)["take back"]
     assert stall.host_bytes == pytest.approx(host.bytes_per_token / 4, abs=1)
-    assert stall.bus_bytes == pytest.approx(2048 * 4 + host.bytes / 4 / 256)
+    assert stall.bus_bytes == 2048 * 4
     prompt = step_of("35B-A3B", 0, 2048, card=B580, host_layers=4)
     (staging,) = of_host_call(*first(prompt, "stage experts"), prompt).values()
     assert staging.seconds(POOR, B580) == pytest.approx(host.bytes / 4 / 13e9 + 2 * 30e-6)

@@ -17,6 +17,7 @@ from xrun.errors import ModelError
 BACKENDS = ["sycl", "torch"]
 # Each family once. These run the kernels that no earlier one of them runs.
 ON_SYCL = ("llama", "qwen3_moe", "qwen3_5", "gemma4", "gpt_oss", "qwen4_moe", "hunyuan_vl")
+ON_SYCL += ("flint",)
 ONCE = [(family, "sycl" if family in ON_SYCL else "torch") for family in FAMILIES]
 
 

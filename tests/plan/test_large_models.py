@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.xe.models import MODELS
 from tests.support.real_sizes import size_of, write_release
-from xrun.checkpoint import open_checkpoint
 from xrun.errors import ModelError
+from xrun.models.families import open_model
 from xrun.options import EngineOptions
 from xrun.plan import make_plan
 
@@ -17,9 +17,7 @@ GIB, FULL = 2**30, pytest.mark.full
 
 
 def plan_on(card, folder, **options):
-    plan = make_plan(
-        EngineOptions(model=str(folder), **options), open_checkpoint(str(folder)), card
-    )
+    plan = make_plan(EngineOptions(model=str(folder), **options), open_model(str(folder)), card)
     assert plan.memory.total <= plan.memory.available
     return plan
 
@@ -104,5 +102,17 @@ def test_the_default_context_is_the_longest_that_fits(tmp_path):
     folder, options = MODELS["27B"].write(tmp_path), {"max_num_seqs": 1, "mtp": 0}
     context = plan_on("b60", folder, **options).max_model_len
     assert plan_on("b60", folder, max_model_len=context, **options).max_model_len == context
+    # A longer one fits only at some cost in speed.
+    assert plan_on("b60", folder, max_model_len=context + 1024, **options).disk_embedding
     with pytest.raises(ModelError, match="needs"):
-        plan_on("b60", folder, max_model_len=context + 1024, **options)
+        plan_on("b60", folder, max_model_len=2 * context, **options)
+
+
+def test_the_27bs_smallest_good_file_fits_a_b580(tmp_path):
+    folder = MODELS["27B-Q2_K_XL"].write(tmp_path)
+    size = (folder / "model.gguf").stat().st_size
+    assert size == pytest.approx(9.9e9, rel=0.01)
+    assert plan_on("b70", folder).memory.weights == pytest.approx(size, rel=0.02)
+    plan = plan_on("b580", folder, max_model_len=16384, kv_cache_dtype="int4")
+    assert (plan.disk_embedding, plan.max_num_batched_tokens) == (True, 512)
+    assert plan_on("b580", folder).max_model_len > 8000

@@ -104,7 +104,7 @@ def test_a_drafter_is_counted_as_it_is_allocated(trained, drafter, kind):
         ({"dflash_config": {"target_layer_ids": [1, 4]}}, "reads layer 4"),
         ({"dflash_config": {"target_layer_ids": [1, 1]}}, "different layers"),
         ({"mask_token_id": 515}, "mask_token_id"),
-        ({"final_logit_softcapping": 30.0}, "capped logits"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
     ],
 )
 def test_a_dflash_drafter_for_another_model_is_refused(trained, tmp_path, changes, message):
@@ -117,7 +117,7 @@ def test_a_drafter_in_the_wrong_role_is_refused(trained, drafter, tiny):
     block, model = str(drafter("dflash")), str(tiny("llama"))
     with pytest.raises(ModelError, match="cannot answer on its own"):
         plan_for(block)
-    with pytest.raises(UsageError, match="is no DFlash drafter"):
+    with pytest.raises(UsageError, match="is a whole model"):
         plan_for(trained.folder, speculative_config={"method": "dflash", "model": model})
     with pytest.raises(UsageError, match="is a DFlash drafter"):
         plan_for(trained.folder, speculative_config={"method": "draft_model", "model": block})

@@ -4,10 +4,12 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.support import drive, exports
 from tests.support.exports import auto_round, compressed, fp8_blocks, gptq_with_activation_order
 from tests.support.oracle import reference_logits, reference_tokens
+from tests.support.tiny import edit_config
 from xrun.errors import ModelError
 
 # Widths of 128, 256, 384 and 512, and a vocabulary that auto-round can pack.
@@ -117,6 +119,8 @@ CASES = [
         block_structure=[96, 64],
         strategy="block",
     ),
+    case("nvfp4", compressed, quick=True, preset="NVFP4A16"),
+    case("nvfp4-activations", compressed, preset="NVFP4"),
     case("fp8-group", compressed, type="float", group_size=64),
     case("fp8-transformers", fp8_blocks, quick=True),
     case("fp8-transformers-bf16-scales", fp8_blocks, scale_dtype=torch.bfloat16),
@@ -139,6 +143,22 @@ def test_an_export_gives_its_librarys_tokens(tiny, tmp_path, export, source, set
     assert drive.answer(engine, prompt, 12) == reference_tokens(reference, prompt, 12)
 
 
+def test_modelopts_nvfp4_multiplies_by_the_matrixs_scale(tiny, tmp_path):
+    folder, reference = compressed(tiny("qwen3_moe"), tmp_path, preset="NVFP4A16")
+    tensors = {}
+    for name, x in exports.read_tensors(folder).items():
+        module, _, kind = name.rpartition(".")
+        if kind == "weight_global_scale":
+            tensors |= {f"{module}.weight_scale_2": 1 / x[0], f"{module}.input_scale": x[0].clone()}
+        else:
+            tensors[name.removesuffix("_packed")] = x
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    engine = drive.start(folder, backend="torch", quantization="modelopt_fp4")
+    drive.assert_gives_reference(engine, reference)
+    assert engine.plan.memory.weights < 1.05 * (folder / "model.safetensors").stat().st_size
+
+
 def refusal(name, words, export, *, quick=False, **settings):
     if export is auto_round:
         settings["dequantize"] = False
@@ -155,10 +175,8 @@ def refusal(name, words, export, *, quick=False, **settings):
         refusal("one-layer", "2.bit", auto_round, layer_config={"down_proj": {"bits": 2}}),
         refusal("packed-2", "2.bit", compressed, num_bits=2, group_size=32),
         refusal("packed-3", "3.bit", compressed, quick=True, num_bits=3, group_size=32),
-        refusal("nvfp4", "NVFP4", compressed, quick=True, preset="NVFP4A16"),
         refusal("mxfp4", "MXFP4", compressed, quick=True, preset="MXFP4A16"),
         refusal("mxfp8", "MXFP8", compressed, preset="MXFP8A16"),
-        refusal("auto-round-nvfp4", "NVFP4", auto_round, scheme="NVFP4", **CALIBRATION),
         refusal("auto-round-mxfp4", "MXFP4", auto_round, scheme="MXFP4"),
         refusal("auto-round-mxfp8", "MXFP8", auto_round, scheme="MXFP8"),
     ],

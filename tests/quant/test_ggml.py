@@ -42,6 +42,7 @@ def loaded(name, data, order=(), **spec):
     checkpoint = SimpleNamespace(
         name="blocks",
         config={},
+        adapter=None,
         tensors={"a.weight": info},
         identity=name,
         read=lambda name: torch.from_numpy(data),

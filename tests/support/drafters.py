@@ -100,7 +100,9 @@ def _features(drafter, target, tokens):
     from dflash import extract_context_feature
 
     states = target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
-    return extract_context_feature(states.hidden_states, drafter.target_layer_ids)
+    # Of Qwen4's several residual streams, llama.cpp gives a drafter the mean.
+    means = [x.unflatten(2, (-1, drafter.config.hidden_size)).mean(2) for x in states.hidden_states]
+    return extract_context_feature(means, drafter.target_layer_ids)
 
 
 @torch.enable_grad()

@@ -286,6 +286,8 @@ def _compressed(source, folder, format, preset, ignore, shuffle, weights):
     compressor.decompress_model(model)
     for layer in layers:
         weight = model.get_submodule(layer).weight.data
+        if f"{layer}.weight_global_scale" in packed:  # The library rounds these to bfloat16.
+            weight = _nvfp4_in_float32(packed, layer, weight.shape, arguments)
         if shuffle:
             weight = weight[:, packed[f"{layer}.weight_g_idx"].argsort(stable=True).argsort()]
         dense[f"{layer}.weight"] = weight
@@ -294,6 +296,15 @@ def _compressed(source, folder, format, preset, ignore, shuffle, weights):
         config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
         edit_config(exported, quantization_config=config)
     return Export(exported, _write_reference(source, folder / "float", tensors | dense))
+
+
+def _nvfp4_in_float32(packed, layer, shape, arguments):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize
+
+    codes = unpack_fp4_from_uint8(packed[f"{layer}.weight_packed"], *shape, torch.float32)
+    scale, whole = (packed[f"{layer}.weight_{x}"].float() for x in ("scale", "global_scale"))
+    return dequantize(codes, scale, args=arguments, global_scale=whole, dtype=torch.float32)
 
 
 def _skeleton(weights):

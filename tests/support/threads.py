@@ -60,8 +60,9 @@ class ThreadRank:
 
 @contextmanager
 def ranks_as_threads():
-    def open_queue(device):
-        return queue_for(getattr(_thread, "rank", 0), device)
+    def open_queue(device, for_host=False):
+        rank = getattr(_thread, "rank", 0)
+        return queue_for(-1 - rank if for_host else rank, device)
 
     with (
         mock.patch.object(

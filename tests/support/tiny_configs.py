@@ -247,6 +247,21 @@ FAMILIES = {
         "moe_intermediate_size": 128,
     },
     "gpt_oss": GEMMA | EXPERTS | {"model_type": "gpt_oss", "max_position_embeddings": 131072},
+    "flint": {
+        "model_type": "flint",
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "sliding_window": WINDOW,
+        "mlp_only_layers": [0],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 256,
+        "tie_word_embeddings": False,
+    },
     "qwen3_5_nested": HYBRID
     | {
         "nest": {

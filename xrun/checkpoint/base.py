@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +19,9 @@ from xrun.checkpoint.layout import CONFIG, QUANTIZATION_CONFIGS
 from xrun.checkpoint.safetensors_file import BadFileError, Header, TensorInfo, map_file, view_tensor
 from xrun.errors import ErrorText, ModelError, lack_of_memory
 from xrun.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from xrun.checkpoint.lora import Adapter
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
@@ -34,6 +37,9 @@ class Checkpoint(ABC):
     generation_config: dict[str, Any]
     tensors: Mapping[str, TensorInfo]  # by transformers' tensor names
     stored: Mapping[str, TensorInfo]  # by the tensor names in the weight files
+    is_adapter = False  # whether the files are a LoRA adapter's, whose settings `config` then holds
+    adapter: "Adapter | None" = None  # the LoRA adapter that the weight loader merges
+    drafts_by: str | None = None  # for a GGUF file with only a drafter, its method: mtp or dflash
     no_vision = (  # the cause and the fix to report when a text-only model is given an image
         "it has no vision tower that xrun supports.\n"
         "Leave the images out, or choose a model such as tencent/HunyuanOCR or Qwen3.5."
@@ -51,6 +57,8 @@ class Checkpoint(ABC):
 
     def fetch_weights(self, progress: Progress = silent) -> None:
         """Download missing weights, and check that their headers match those read on opening."""
+        if self.adapter:
+            self.adapter.files.fetch_weights(progress)
         for file, planned in self._headers.items():
             # Forget the file's recorded stat, so that a chmod between two loads is not an error.
             self._stamps.pop(file, None)
@@ -68,6 +76,10 @@ class Checkpoint(ABC):
                 f"The files of {self.name} changed after it was first loaded.\n"
                 "Open the model again once they are fully written."
             )
+
+    def side_drafters(self, to_download: bool = False) -> dict[str, dict[str, str]]:
+        """By method, the `model` and any `revision` of a drafter that comes with this model."""
+        return {}
 
     def is_downloaded(self, name: str) -> bool:
         return (self.folder / self._file_of[name]).is_file()
@@ -109,6 +121,8 @@ class Checkpoint(ABC):
 
     def refuse_changes(self) -> None:
         """Raise if any weight file has changed since it was first read."""
+        if self.adapter:
+            self.adapter.files.refuse_changes()
         for file in self._headers:
             with self._blaming(file):
                 self._check_stamp(file)
@@ -118,7 +132,8 @@ class Checkpoint(ABC):
         """A hash that changes whenever the weight files do. Valid only after `fetch_weights`."""
         self.refuse_changes()
         # A container image can give different files the same stat, so contents are sampled too.
-        return _digest([str(self.folder), sorted(self._stamps.items()), self.sample_digest()])
+        parts = [str(self.folder), sorted(self._stamps.items()), self.sample_digest()]
+        return _digest([*parts, self.adapter.files.identity] if self.adapter else parts)
 
     def sample_digest(self) -> str:
         """Hash samples of the weights, which tells a fine-tune from its base in little time.
@@ -131,6 +146,9 @@ class Checkpoint(ABC):
             data = self.read_stored(name).reshape(-1).view(torch.uint8)
             for start in (0, len(data) // 2):
                 total.update(data[start : start + _SAMPLED_BYTES].numpy().tobytes())
+        if self.adapter:
+            files = self.adapter.files
+            total.update(_digest([files.sample_digest(), self.adapter.scales]).encode())
         return total.hexdigest()[:16]
 
     def _check_stamp(self, file: str) -> None:

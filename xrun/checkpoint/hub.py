@@ -19,7 +19,7 @@ from xrun.checkpoint import layout
 from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.header import Fetch
-from xrun.checkpoint.gguf.names import choose_file, has_only_gguf
+from xrun.checkpoint.gguf.names import choose_file, has_only_gguf, side_drafters
 from xrun.checkpoint.reader import SafetensorsCheckpoint
 from xrun.checkpoint.safetensors_file import BadFileError, Header, make_header
 from xrun.checkpoint.transfer import RemoteFile, failed_request, fetch_range, retried
@@ -161,6 +161,17 @@ def _safetensors_header(fetch: Fetch) -> Header:
 
 
 class HubGgufCheckpoint(_OnHub, GgufCheckpoint):
+    def side_drafters(self, to_download: bool = False) -> dict[str, dict[str, str]]:
+        """A downloaded model needs no network, so it gets only drafters that are downloaded too."""
+        files = _files(self._repository, self.folder)
+        if not (to_download or self._absent(self._headers)):
+            files = list(set(files).difference(self._absent(files)))
+        found = side_drafters(self.path.name, files)
+        return {
+            method: {"model": f"{self._repository}:{file}", "revision": self._commit}
+            for method, file in found.items()
+        }
+
     @contextmanager
     def _bytes_of(self, file: str) -> Iterator[tuple[Fetch, int]]:
         if (self.folder / file).is_file():

@@ -13,6 +13,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, TEKKEN, TIKTOKEN = "tokenizer.json", "tekken.json", "tiktoken.model"
 # The files that can hold a tokenizer's vocabulary, in order of preference.
 VOCABULARIES = (TOKENIZER, TEKKEN, "tokenizer.model", TIKTOKEN, "vocab.json")
@@ -37,6 +38,7 @@ TOKENIZER_FILES = (
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
+    ADAPTER_CONFIG,
     INDEX,
     *TOKENIZER_FILES,
     "preprocessor_config.json",
@@ -47,7 +49,7 @@ SMALL_FILES = (
 SIDE_FILES = ("model_extra_tensors.safetensors", "mtp*.safetensors", "model[-_]mtp*.safetensors")
 # Files to ignore: copies of the weights under other tensor names, adapters and hidden files.
 FOREIGN_FILES = ("consolidated*.safetensors", "adapter_model*.safetensors", ".*")
-ADAPTER_FILES = ("adapter_config.json", "adapter_model*")
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model*")
 PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
 NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
@@ -69,11 +71,18 @@ def adapter_file(files: Collection[str]) -> str | None:
     return min(_matching(files, ADAPTER_FILES), default=None)
 
 
+def is_adapter(files: Collection[str]) -> bool:
+    """Whether the files are a peft adapter's, with no whole model beside it."""
+    weights = _matching(files, ("*.safetensors", INDEX)) - _matching(files, FOREIGN_FILES)
+    return ADAPTER_CONFIG in files and ADAPTER_WEIGHTS in files and not weights
+
+
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
-    """Raise an error that names the format, for a LoRA adapter, GGUF files or pickled weights."""
+    """Raise an error that names the format, for part of an adapter, GGUF files or pickles."""
     if adapter_file(files):
         raise ModelError(
-            f"{name} is a LoRA adapter, not a whole model.\nMerge it into its base model first."
+            f"{name} is a LoRA adapter, and lacks {ADAPTER_CONFIG} or {ADAPTER_WEIGHTS}.\n"
+            "Save it again with peft's save_pretrained, which writes both."
         )
     if _matching(files, ("*.gguf",)):
         raise ModelError(

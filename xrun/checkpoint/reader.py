@@ -20,6 +20,12 @@ class SafetensorsCheckpoint(Checkpoint):
         super().__init__(name, folder)
         with self._blaming("."):
             self._files = self._list_files()
+        self.is_adapter = layout.is_adapter(self._files)
+        if self.is_adapter:
+            self.config = self.read_json(layout.ADAPTER_CONFIG)
+            self._open([layout.ADAPTER_WEIGHTS], progress)
+            self.tensors = self.stored
+            return
         if layout.CONFIG not in self._files:
             layout.refuse_other_formats(name, self._files)
             raise ModelError(
@@ -39,10 +45,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def fetch_weights(self, progress: Progress = silent) -> None:
         adapter = layout.adapter_file(self._files)
-        if adapter:
+        if adapter and not self.is_adapter:
             warnings.warn(
                 f"{self.name} also holds a LoRA adapter ({adapter}), which xrun does not apply. "
-                "Merge it into the weights, unless they hold it already.",
+                "To merge it, move it to a folder of its own and give that as --lora.",
                 XrunWarning,
                 stacklevel=1,
             )

@@ -204,7 +204,7 @@ def _open_model(options: EngineOptions, window: int, terminal: Terminal) -> "LLM
 
 def _warn_of_repeats(models: Sequence["LLM"], against: str | None, terminal: Terminal) -> None:
     def identity(model: "LLM") -> object:
-        return model.checkpoint.path, model.plan.brief(), model.plan.weight_formats
+        return model.checkpoint.path, model.plan.lora, model.plan.brief(), model.plan.weight_formats
 
     advice = "To compare a quantized checkpoint with its source, use --against model=SOURCE."
     if any(identity(model) == identity(models[0]) for model in models[1:]):

@@ -82,12 +82,15 @@ def _list(terminal: Terminal, as_json: bool) -> None:
 
 
 def _row(download: "Download") -> dict[str, Any]:
+    from xrun.checkpoint.layout import ADAPTER_WEIGHTS
     from xrun.models.families import open_model
 
     problem = None
     try:
         if download.has_weights:
-            _require_support(open_model(download.place))
+            # An adapter's base model is not opened, since that could need the network.
+            if not any(file.file_name == ADAPTER_WEIGHTS for file in download.files):
+                _require_support(open_model(download.place))
         else:
             problem = "its weights are not downloaded"
     except ModelError as error:
@@ -125,6 +128,11 @@ def _pull(name: str, revision: str | None, terminal: Terminal) -> None:
     _require_support(checkpoint)  # Reject an unsupported model before downloading its weights.
     checkpoint.fetch_weights(terminal.progress)
     size = sum(each.nbytes for each in checkpoint.stored.values())
+    for side in checkpoint.side_drafters(to_download=True).values():
+        try:
+            open_model(side["model"], side.get("revision")).fetch_weights(terminal.progress)
+        except ModelError as error:
+            terminal.warn(f"The model's drafter is left out. {error.render({})}")
     terminal.note(f"{name} is ready ({format_size(size)}). Run it with: xrun chat -m {name}")
 
 

@@ -55,12 +55,12 @@ def plan(
     xrun plan -q int4 --max-model-len 4K
     xrun plan -m HuggingFaceTB/SmolLM3-3B --card b580
     """
-    from xrun.models.families import open_model
+    from xrun.models.families import open_requested
     from xrun.plan import make_plan
     from xrun.plan.dump import INDEX, dump_kernels
     from xrun.prompt.gguf_tokenizer import check_tokenizer
 
-    checkpoint = open_model(options.model, options.revision, terminal.progress)
+    checkpoint = open_requested(options, terminal.progress)
     resolved = make_plan(options, checkpoint, card)
     check_tokenizer(checkpoint)
     if kernel_folder is not None:
@@ -84,6 +84,7 @@ def _decisions(plan: "Plan") -> list[str]:
     steps = "kernels launched one by one" if plan.enforce_eager else "decoding replayed as a graph"
     rows = {
         "Model": f"{plan.model} ({plan.model_type})",
+        **({"Adapter": plan.lora} if plan.lora else {}),
         "Device": f"{plan.device} ({plan.device_name})",
         "Tensor parallel": f"{plan.tensor_parallel_size}",
         "Backend": f"{plan.backend}, {steps}",

@@ -30,7 +30,7 @@ IGNORED_VALUES = """
 --safetensors-load-strategy --uvicorn-log-level --chat-template-content-format --max-log-len
 """
 
-_LORA = Refusal("xrun applies no LoRA adapter. Merge it into the model's weights first.")
+_LORA = Refusal("xrun merges one LoRA adapter at load. Give it as --lora.")
 _POOLING = "xrun only generates text, and serves no embeddings, scores or classes."
 _CONFIG = Refusal("Make that change in a copy of the model's config.json.")
 REFUSED = {

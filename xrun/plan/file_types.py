@@ -35,6 +35,8 @@ def file_types(loader: Loader) -> dict[str, FileType]:
         counts[kind] += 1
         in_file[kind] += info.nbytes
     matrices = {name: x for name, x in tensors.infos.items() if x.blocks and len(x.shape) == 2}
+    for name in {name for table in loader.tables for name in table.names} & matrices.keys():
+        in_memory[matrices.pop(name).blocks] += 0  # It stays on disk.
     copies, rounded = Counter(matrices.values()), set()
     # Several names may be views of one stored tensor, whose format is worked out once.
     for info, name in {info: name for name, info in matrices.items()}.items():

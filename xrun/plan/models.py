@@ -1,5 +1,8 @@
 """Builds a plan's models and step program on a device. The weights are not read here."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from xrun.checkpoint import Checkpoint
@@ -8,8 +11,11 @@ from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
 from xrun.models.families import build_drafter, build_model, open_model
 from xrun.plan.plan import Plan
+from xrun.plan.speculation import Speculation
 from xrun.progress import Progress, silent
 from xrun.quant.loader import Loader
+from xrun.quant.policy import Policy
+from xrun.quant.shard import Shard
 from xrun.step.buffers import Models
 from xrun.step.program import StepProgram
 
@@ -30,11 +36,26 @@ def build_models(
     rank: int = 0,
     host: torch.device | None = None,
 ) -> Models:
-    loader = Loader(target, plan.policy, device, plan.shard(rank), host)
-    if not (drafter and plan.speculation):
+    shard = partial(plan.shard, rank)
+    return models_for(target, plan.policy, drafter, plan.speculation, device, shard, host)
+
+
+def models_for(
+    target: Checkpoint,
+    policy: Policy,
+    drafter: Checkpoint | None = None,
+    speculation: Speculation | None = None,
+    device: torch.device = META,
+    shard: Callable[[], Shard] = Shard,
+    host: torch.device | None = None,
+) -> Models:
+    loader = Loader(target, policy, device, shard(), host)
+    if not (drafter and speculation):
         return Models(build_model(loader), None, [loader])
-    policy = plan.speculation.policy(plan.dtype)
-    second = Loader(drafter, policy, device, plan.shard(rank))
+    if speculation.method == "mtp":
+        loader.mtp_file = Loader(drafter, policy, device, shard())
+        return Models(build_model(loader), None, [loader, loader.mtp_file])
+    second = Loader(drafter, speculation.policy(policy.dtype), device, shard())
     return Models(build_model(loader), build_drafter(second), [loader, second])
 
 

@@ -81,6 +81,7 @@ class Plan:
     limits: Limits  # for the scheduler and the step's buffers
 
     model: str
+    lora: str | None  # the adapter that is merged into the weights
     model_type: str
     vocab_size: int
     takes_images: bool  # whether the checkpoint has a vision tower that xrun supports
@@ -106,7 +107,7 @@ class Plan:
     weight_formats: Mapping[str, str]
     file_types: Mapping[str, FileType]  # the sizes of a GGUF file's tensors, by tensor type
     memory: Memory
-    drafter_bytes: int  # the part of `memory.weights` for a draft model or DFlash
+    drafter_bytes: int  # the part of `memory.weights` for a drafter in a checkpoint of its own
     # The size of the embedding tables that stay on disk and are read row by row.
     disk_table_bytes: int
     host_weights: HostWeights | None = None
@@ -219,6 +220,8 @@ class Plan:
         if self.is_uneven:
             size = " + ".join(format_size(x.memory.total) for x in self.ranks if x.memory)
         facts = [device, self.dtype]
+        if self.lora not in (None, self.model):
+            facts.append(f"adapter {self.lora}")
         if self.quantization != "none":
             facts.append(f"{self.quantization} weights")
         if self.int8_head:

@@ -9,24 +9,22 @@ import torch
 
 from xrun.checkpoint import Checkpoint
 from xrun.devices.device import Device, choose_devices, imagine_devices, mirror_warnings
-from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError, XrunWarning
+from xrun.errors import ErrorText, ModelError, TooLargeError, UsageError, XrunWarning, first_line
 from xrun.io.cache import weights_limit
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.selfcheck.tuning import tuned_config
 from xrun.models.cache_config import CacheConfig
-from xrun.models.decoder import Decoder
-from xrun.models.families import build_drafter, build_model, open_model
+from xrun.models.families import open_model
 from xrun.options import DEFAULT_IMAGE_PIXELS, EngineOptions
 from xrun.plan import speculation
 from xrun.plan.checks import check_quantization, check_ranks, settle_options, stored_method
 from xrun.plan.file_types import file_types
 from xrun.plan.fitting import fit
-from xrun.plan.models import META
+from xrun.plan.models import models_for
 from xrun.plan.paging import LARGEST_TENSOR, device_budget
 from xrun.plan.placement import offload_more, with_host_weights
 from xrun.plan.plan import Memory, Plan, RankPlan
 from xrun.plan.ranks import joined, one_card_warning, shares_of
-from xrun.quant.loader import Loader
 from xrun.quant.policy import AT_LOAD, DEFAULT_GROUP, MIX, Policy
 from xrun.quant.shard import Shard
 from xrun.sizes import format_size
@@ -41,6 +39,24 @@ _LEAN_CHUNK = 512
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """Plan a run on this machine's devices, or on the GPU model that `card` names."""
     options = settle_options(options, checkpoint)
+    notes = []
+    for drafted in speculation.with_side_drafters(options, checkpoint):
+        name = (drafted.speculative_config or {})["model"]
+        try:
+            plan = _plan(drafted, checkpoint, card)
+        except ModelError as error:
+            if options.mtp:
+                raise
+            notes.append(f"The drafter {name} is not used: {first_line(error.render({}))}")
+        else:
+            notes.append(f"Drafts come from {name}. --mtp 0 turns them off.")
+            break
+    else:
+        plan = _plan(options, checkpoint, card)
+    return replace(plan, notes=(*notes, *plan.notes))
+
+
+def _plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None) -> Plan:
     planner = _Planner(options, checkpoint, card)
     plan = planner.best_plan()
 
@@ -89,6 +105,10 @@ class _Planner:
 
         requested = speculation.requested_speculation(options)
         self.speculation = speculation.settled_speculation(requested, self.notes)
+        self.drafter: Checkpoint | None = None
+        if self.speculation and self.speculation.model:
+            self.drafter = open_model(self.speculation.model, self.speculation.revision)
+            self.speculation = speculation.with_method_of(self.drafter, self.speculation, requested)
         # On a CPU with no bfloat16 instructions, the vision tower is many times faster in float32.
         native = options.dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
         narrow_tower = options.vision and (native or not devices[0].is_cpu)
@@ -102,11 +122,12 @@ class _Planner:
             xdrope_layout=options.xdrope_layout if options.vision else Policy.xdrope_layout,
         )
         # Build the model as stored, on one rank, to learn what the checkpoint holds.
-        self.model, self.loader = self._sketch(policy, Shard())
+        self.stored = models_for(checkpoint, policy, self.drafter, self.speculation)
+        self.model, self.loader = self.stored.target, self.stored.loaders[0]
         self._check_vision()
-        check_ranks(self.loader, self.ranks)
+        for loader in self.stored.loaders:
+            check_ranks(loader, self.ranks)
         self.policy = self._weight_policy(policy)
-        self.drafter: Checkpoint | None = None
         self._settle_drafter(set(requested))
 
     def best_plan(self) -> Plan:
@@ -144,11 +165,6 @@ class _Planner:
         if options.max_num_batched_tokens is None:
             notes.append(f"Prefill takes {_LEAN_CHUNK} tokens a step, to leave more memory.")
             yield policy, replace(options, max_num_batched_tokens=_LEAN_CHUNK), notes
-
-    def _sketch(self, policy: Policy, shard: Shard) -> tuple[Decoder, Loader]:
-        """Build a shard of the model on the meta device."""
-        loader = Loader(self.checkpoint, policy, META, shard)
-        return build_model(loader), loader
 
     def _check_vision(self) -> None:
         options, images, name = self.options, self.model.images, self.checkpoint.name
@@ -210,12 +226,8 @@ class _Planner:
                 raise ModelError(ErrorText(template, name=self.checkpoint.name))
             self.speculation = None
         elif settled:
-            if settled.model is not None:
-                self.drafter = open_model(settled.model, settled.revision)
-                loader = Loader(self.drafter, Policy(dtype=options.dtype), META, Shard(0, 1))
-                models = Models(self.model, build_drafter(loader), [self.loader, loader])
-                check_ranks(loader, self.ranks)
-                settled = speculation.with_drafter(settled, given, models)
+            if self.stored.drafter:
+                settled = speculation.with_drafter(settled, given, self.stored)
             self.speculation = speculation.with_draft_vocabulary(
                 settled, given, self.model.vocabulary, options.dtype, self.ranks
             )
@@ -268,13 +280,9 @@ class _Planner:
         def shard() -> Shard:
             return Shard(rank, self.ranks, [each.share for each in self.rank_plans])
 
-        model, loader = self.model, self.loader
-        if policy != loader.policy or self.ranks > 1:
-            model, loader = self._sketch(policy, shard())
-        if not (self.speculation and self.drafter):
-            return Models(model, None, [loader])
-        second = Loader(self.drafter, self.speculation.policy(self.options.dtype), META, shard())
-        return Models(model, build_drafter(second), [loader, second])
+        if policy == self.loader.policy and self.ranks == 1 and not self.drafter:
+            return self.stored
+        return models_for(self.checkpoint, policy, self.drafter, self.speculation, shard=shard)
 
     def _fit_shard(
         self,
@@ -307,6 +315,7 @@ class _Planner:
         has_integers = any(format.is_integer for format in formats)
         weights = [each.arena.nbytes for each in models.loaders]
         has_mtp, has_copy = model.mtp is not None, model.draft_lm_head is not model.lm_head
+        adapter = self.checkpoint.adapter.files.name if self.checkpoint.adapter else None
         return Plan(
             policy=replace(loader.policy, mtp=has_mtp, draft_copy=has_copy),
             cache=CacheConfig(
@@ -323,7 +332,8 @@ class _Planner:
                 lookahead=drafting.lookahead if drafting else 0,
                 mtp=has_mtp,
             ),
-            model=self.checkpoint.name,
+            model=adapter if adapter and not options.lora else self.checkpoint.name,
+            lora=adapter,
             model_type=self.checkpoint.config["model_type"],
             vocab_size=model.vocabulary,
             takes_images=model.images is not None,

@@ -1,19 +1,23 @@
 """Resolves the speculative decoding config from the options, then from the drafter's checkpoint."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xrun.checkpoint import Checkpoint
+from xrun.checkpoint.gguf.names import is_gguf
 from xrun.errors import ErrorText, ModelError, UsageError
 from xrun.fields import checked, declared, setting
 from xrun.kernels.layouts.operand import round_up
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash
+from xrun.models.registry import is_dflash
 from xrun.options import MOST_DRAFTS, EngineOptions
 from xrun.quant.policy import AT_LOAD, MIX, Policy
 from xrun.step.buffers import Models
 
 _OWN_CHECKPOINT = ("draft_model", "dflash")
+_KINDS = {"mtp": "an MTP head", "dflash": "a DFlash drafter", "draft_model": "a whole model"}
 # The most drafts in adaptive mode. With the sequence's last token, they fill the 16 rows of the
 # GPU's matrix units.
 _ADAPTIVE_DRAFTS = 15
@@ -85,12 +89,27 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
     return given
 
 
+def with_side_drafters(options: EngineOptions, checkpoint: Checkpoint) -> Iterator[EngineOptions]:
+    """The options with each drafter that came beside the model and that they leave room for."""
+    given = requested_speculation(options)
+    if given.get("method") != "mtp" or "model" in given or given.get("num_speculative_tokens") == 0:
+        return
+    wants_mtp = options.mtp or options.draft or options.speculative_config is not None
+    has_head = any(name.startswith("mtp.") for name in checkpoint.tensors)
+    for method, source in checkpoint.side_drafters().items():
+        if not (has_head if method == "mtp" else wants_mtp):
+            config = given | source | {"method": method}
+            yield replace(options, mtp=None, draft=None, speculative_config=config)
+
+
 def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation | None:
-    """Validate the speculative config and add defaults. `with_drafter` may change its method."""
+    """Validate the speculative config and add defaults. `with_method_of` may change its method."""
     given = {"method": "draft_model"} | given
     known = set(declared(Speculation))
     if given["method"] not in _OWN_CHECKPOINT:
-        known -= {"model", "revision"}
+        # vLLM's configs name the model itself here. Only a GGUF file can hold a head alone.
+        if not (given["method"] == "mtp" and is_gguf(str(given.get("model")))):
+            known -= {"model", "revision"}
         # The only choice for an MTP head is to keep it as stored.
         if (given["method"], given.get("quantization")) != ("mtp", "none"):
             known.remove("quantization")
@@ -120,22 +139,29 @@ def settled_speculation(given: dict[str, Any], notes: list[str]) -> Speculation 
     return speculation if speculation.num_speculative_tokens else None
 
 
+def with_method_of(
+    drafter: Checkpoint, speculation: Speculation, given: Collection[str]
+) -> Speculation:
+    """Resolve the method from the drafter's checkpoint. `given` has the keys that the user set."""
+    method = drafter.drafts_by or ("dflash" if is_dflash(drafter.config) else "draft_model")
+    if "method" in given and method != speculation.method:
+        raise _refusal(
+            "{name} is {kind}.\n"
+            "Set the method in {--speculative-config} to {method}, or use {--draft}.",
+            name=drafter.name,
+            kind=_KINDS[method],
+            method=method,
+        )
+    return replace(speculation, method=method)
+
+
 def with_drafter(speculation: Speculation, given: Collection[str], models: Models) -> Speculation:
-    """Check the drafter against the target, and resolve its method, draft count and quantization.
+    """Check the drafter against the target, and resolve its draft count and quantization.
 
     `given` holds the keys of the speculative config that the user set.
     """
     model, network, (_, loader) = models
     checkpoint, drafter = (each.tensors.checkpoint for each in models.loaders)
-    method = "dflash" if isinstance(network, DFlash) else "draft_model"
-    if "method" in given and method != speculation.method:
-        raise _refusal(
-            "{name} is {a} DFlash drafter.\n"
-            "Set the method in {--speculative-config} to {method}, or use {--draft}.",
-            name=drafter.name,
-            a="a" if method == "dflash" else "no",
-            method=method,
-        )
     count = speculation.num_speculative_tokens
     if isinstance(network, DFlash):
         problem = _dflash_mismatch(network, model)
@@ -168,9 +194,7 @@ def with_drafter(speculation: Speculation, given: Collection[str], models: Model
     elif quantization == "auto":
         # --dtype float32 promises exact results for drafts too.
         quantization = "none" if loader.policy.dtype == "float32" else "int4"
-    return replace(
-        speculation, method=method, num_speculative_tokens=count, quantization=quantization
-    )
+    return replace(speculation, num_speculative_tokens=count, quantization=quantization)
 
 
 def with_draft_vocabulary(
@@ -189,8 +213,6 @@ def with_draft_vocabulary(
 
 
 def _dflash_mismatch(network: DFlash, model: Decoder) -> str | None:
-    if model.config.get("hc_count"):
-        return "it reads one residual stream, and the model has several"
     layers = len(model.layers)
     pairs = {
         "a width": (network.width, model.config.hidden),

@@ -30,6 +30,10 @@ _TIKTOKEN_LINES = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")
 
 
 def load_tokenizer(source: Path | Checkpoint, name: str) -> Converted:
+    # An adapter that was saved with a tokenizer was trained with that one's chat template.
+    adapter = None if isinstance(source, Path) else source.adapter
+    if adapter and (adapter.files.folder / layout.TOKENIZER).is_file():
+        source = adapter.files
     if isinstance(source, GgufCheckpoint):
         from xrun.prompt.gguf_tokenizer import converted
 

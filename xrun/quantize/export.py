@@ -93,6 +93,11 @@ def _check_device(device: str) -> None:
 
 
 def _check_source(checkpoint: Checkpoint, output: Path) -> None:
+    if checkpoint.is_adapter:
+        raise ModelError(
+            f"{checkpoint.name} is a LoRA adapter, and xrun quantize reads only whole models. "
+            "Merge it with peft first, or run it with --quantization int4."
+        )
     if isinstance(checkpoint, GgufCheckpoint):
         raise ModelError(
             f"{checkpoint.name} is in GGUF format, and xrun quantize reads only safetensors. "

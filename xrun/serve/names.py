@@ -34,6 +34,8 @@ def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool
     """
     if name in presets:
         return not presets[name]
+    if served.adapter and not is_another_model(name, served.adapter.files, presets):
+        return False
     found = downloads_named(name)
     own = served.folder.resolve() / served.path.relative_to(served.folder)
     # Without a :QUANT suffix, a repository's name matches any of its models and revisions.

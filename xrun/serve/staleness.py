@@ -83,7 +83,7 @@ def file_patterns(checkpoint: "Checkpoint") -> list[str]:
     # Also watch a hub model's refs, since a new download points a branch at another snapshot.
     if not is_local(checkpoint.name):
         patterns.append(f"{glob.escape(str(folder.parents[1]))}/refs/*")
-    return patterns
+    return patterns + (file_patterns(checkpoint.adapter.files) if checkpoint.adapter else [])
 
 
 def files_stamp(patterns: Iterable[str]) -> str:

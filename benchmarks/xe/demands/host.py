@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +21,8 @@ from xrun.engine.distributed.channel import MESSAGE_BYTES
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import HostCall, Op
+from xrun.models.offload.exchange import TransferBuffer
+from xrun.models.offload.expert_cache import READ_ROWS, ExpertCache
 
 _FUSED_QUERIES = 64  # queries of one head in a work-group of oneDNN's attention
 _WRITE_ONLY = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "full_like", "zeros_like")
@@ -30,7 +34,7 @@ def of_host_call(op: Op, call: HostCall, step: Step) -> dict[str, Demand | Stall
         copied = op.keys.nbytes + op.out.nbytes
         return {call.name: Stall(waits=2, bus_bytes=copied, host_bytes=op.out.nbytes)}
     if isinstance(op, ops.HostWork):
-        return {call.name: _of_host_experts(call.name, step)}
+        return _of_host_experts(call.name, step)
     step.summed.clear()
     demands = of_torch_call(call, step.work.setup.card)
     if step.summed:
@@ -51,26 +55,36 @@ def all_reduce(nbytes: int, ranks: int) -> Stall:
     )
 
 
-def _of_host_experts(name: str, step: Step) -> Stall:
-    """The stall of an average offloaded layer, assuming no overlap with the GPU's work."""
+def _of_host_experts(name: str, step: Step) -> dict[str, Demand | Stall]:
+    """The demands of an average offloaded layer, if rows choose their experts at random."""
     layers = [each.layer for each in step.program.host.layers]
     first, rows = layers[0], step.work.setup.sequences * step.work.rows
     layer_bytes = sum(layer.experts.nbytes for layer in layers) / len(layers)
-    copies, activations = len(first.experts.tensors), rows * first.width * 4
+    expert_bytes, ranks = layer_bytes / len(first.own), step.work.setup.ranks
+    buffer = TransferBuffer(step.program.host.memory, first, rows, step.program.workspace.rounds)
     if name == "stage experts":
-        return Stall(waits=2, bus_bytes=layer_bytes)
-    if name == "hand over":  # Wait, copy the input to the host, and copy the routing back.
-        return Stall(waits=3, bus_bytes=activations)
+        return {name: Stall(waits=2, bus_bytes=layer_bytes)}
+    if name == "hand over":  # The request's copy is queued, and in one layer the caches' table.
+        copied = buffer.request.nbytes + 4 * len(first.own)
+        return {name: Demand(0, bus_bytes=copied, launches=1 + 1 / len(layers))}
     if name != "take back":
         raise NoRuleError(f"the host call {name!r}")
-    # The CPU reads the chosen experts that the GPU lacks, and uploads its sums and one expert.
-    chosen = 1 - (1 - first.choices / first.count) ** rows
-    missed = 1 - step.plan.host_weights.cached_experts / len(first.own)
-    return Stall(
-        waits=2 + copies,
-        bus_bytes=activations + layer_bytes / len(first.own),
-        host_bytes=layer_bytes * chosen * missed * step.work.setup.ranks,
-    )
+    # The host waits for the request, and later queues the copy of its sums.
+    stall = Stall(waits=2, bus_bytes=buffer.sums.nbytes)
+    cached = step.plan.host_weights.cached_experts
+    if not step.work.prompt_rows:
+        chosen = 1 - (1 - first.choices / first.count) ** rows
+        read = layer_bytes * chosen * (1 - cached / len(first.own)) * ranks
+        return {name: replace(stall, host_bytes=read)}
+    counts = np.random.default_rng(0).binomial(rows, first.choices / first.count, len(first.own))
+    chosen_rows = {expert: count for expert, count in enumerate(counts.tolist()) if count}
+    cache = ExpertCache(first.experts, cached, is_borrowed=False)
+    cache.slots |= {expert: expert for expert in range(cached)}
+    uploaded = len(cache.admit_busiest(chosen_rows)) * expert_bytes
+    # An expert of many rows takes the CPU as long as reading several would.
+    reads = sum(max(count / READ_ROWS, 1) for count in cache.use(chosen_rows).values())
+    stall = replace(stall, waits=3, host_bytes=reads * expert_bytes * ranks, side_bytes=uploaded)
+    return {name: stall}
 
 
 def of_torch_call(call: HostCall, card: Card) -> dict[str, Demand]:

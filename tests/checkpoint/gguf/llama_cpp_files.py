@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,15 @@ from benchmarks.common import CACHE
 from benchmarks.gguf_files import quantize
 from benchmarks.llama_context import LlamaContext, LlamaModel, start_llama_cpp
 from benchmarks.rows import EXPERTS_MODEL, LARGE_MODEL, SMALL_MODEL
+from tests.checkpoint.gguf.drafter_writer import write_dflash_gguf, write_mtp_apart
 from tests.checkpoint.gguf.test_tokenizers import MIXED
 from tests.checkpoint.gguf.writer import IN_GGUF, write_dequantized, write_gguf
+from tests.models.test_releases import with_head  # noqa: F401
 from tests.support import drive
+from tests.support.drafters import DFLASH, MASK
 from tests.support.oracle import reference_logits, reference_model, reference_tokens
 from tests.support.real_files import real_file
+from tests.support.tiny import edit_config
 from tests.support.tiny_configs import FAMILIES
 from xrun.checkpoint.gguf.header import parse_header
 from xrun.checkpoint.gguf.metadata import Metadata
@@ -32,9 +37,13 @@ from xrun.prompt.tokenizer import Tokenizer
 SOURCE = Path(os.environ["LLAMA_CPP"])
 FOR_TINY = Path(__file__).with_name("convert.py")
 QUANTS = ("Q4_K_M", "Q5_K_M", "IQ4_XS", "Q8_0")
+SMALLEST = ("IQ3_XXS", "IQ2_M", "Q2_K")
 # The converter takes Gemma 3's pattern of windows for granted, and cuts its padded vocabulary.
 _SIX = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 AS_RELEASED = {"gemma3": _SIX | {"vocab_size": 512}}
+AS_RELEASED["qwen4_moe"] = {"model_type": "qwen4_exp_text"}
+# The converter reads these keys of the makers' own config, which transformers does not write.
+MAKERS_KEYS = {"flint": {"no_rope_layer_indices": [0, 2], "score_function": "sigmoid"}}
 
 
 def convert(folder, path, *words, script=FOR_TINY):
@@ -44,7 +53,9 @@ def convert(folder, path, *words, script=FOR_TINY):
 
 def convert_tiny(tiny, family, tmp_path, *words):
     headless = ["--no-mtp"] if "mtp_num_hidden_layers" in FAMILIES[family] else []
-    return convert(tiny(family), tmp_path / "real.gguf", "--outtype", "f32", *headless, *words)
+    folder = shutil.copytree(tiny(family), tmp_path / "source")
+    edit_config(folder, **MAKERS_KEYS.get(family, {}))
+    return convert(folder, tmp_path / "real.gguf", "--outtype", "f32", *headless, *words)
 
 
 def real_gguf(model, quant):
@@ -91,6 +102,30 @@ def test_the_mtp_head(trained, tmp_path):
     assert_same_checkpoint(write_gguf(trained.folder, tmp_path / "own.gguf"), path)
 
 
+def test_an_mtp_head_in_its_own_file(trained, tmp_path):
+    path = convert(trained.folder, tmp_path / "real.gguf", "--outtype", "f32", "--no-mtp")
+    head = convert(trained.folder, tmp_path / "mtp-real.gguf", "--outtype", "f32", "--mtp")
+    drive.assert_drafts_match(drive.start(path, mtp=2), trained.folder, trained.passage[:9], 4)
+    assert_same_checkpoint(write_mtp_apart(trained.folder, tmp_path / "a", tmp_path / "b"), path)
+    assert_same_checkpoint(tmp_path / "b", head)
+
+
+def test_qwen4s_mtp_head(with_head, tmp_path):  # noqa: F811
+    folder = shutil.copytree(with_head, tmp_path / "m")
+    edit_config(folder, architectures=["Qwen4ExpForCausalLM"], model_type="qwen4_exp_text")
+    path = convert(folder, tmp_path / "real.gguf", "--outtype", "f32")
+    assert_same_checkpoint(write_gguf(with_head, tmp_path / "own.gguf"), path)
+
+
+@pytest.mark.parametrize("kind", DFLASH)
+def test_a_block_drafter(trained, drafter, tmp_path, kind):
+    folder = shutil.copytree(drafter(kind), tmp_path / "source")
+    edit_config(folder, dflash_config=DFLASH[kind]["dflash_config"] | {"mask_token_id": MASK})
+    words = ["--outtype", "f32", "--target-model-dir", trained.folder]
+    path = convert(folder, tmp_path / "real.gguf", *words)
+    assert_same_checkpoint(write_dflash_gguf(folder, trained.folder, tmp_path / "own.gguf"), path)
+
+
 def test_a_hybrid_with_more_value_heads_gives_llama_cpps_tokens(tiny, tmp_path):
     path, tokens = convert_tiny(tiny, "qwen3_5", tmp_path), drive.prompt(40)
     start_llama_cpp()
@@ -103,7 +138,10 @@ def test_a_hybrid_with_more_value_heads_gives_llama_cpps_tokens(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "quant"),
-    [*((x, y) for x in (SMALL_MODEL, EXPERTS_MODEL) for y in QUANTS), (LARGE_MODEL, "Q4_K_M")],
+    [
+        *product((SMALL_MODEL, EXPERTS_MODEL), QUANTS),
+        *product([LARGE_MODEL], ("Q4_K_M", *SMALLEST)),
+    ],
 )
 def test_real_files_give_the_tokens_of_their_weights(tmp_path, model, quant):
     path = real_gguf(model, quant)
@@ -120,12 +158,17 @@ def test_real_files_give_the_tokens_of_their_weights(tmp_path, model, quant):
 
 @pytest.mark.parametrize(
     ("model", "quant"),
-    [(LARGE_MODEL, "Q4_K_M"), (EXPERTS_MODEL, "Q4_K_M"), (EXPERTS_MODEL, "IQ4_XS")],
+    [
+        (LARGE_MODEL, "Q4_K_M"),
+        (EXPERTS_MODEL, "Q4_K_M"),
+        (EXPERTS_MODEL, "IQ4_XS"),
+        *product([LARGE_MODEL], SMALLEST),
+    ],
 )
 def test_a_model_takes_its_files_size(model, quant):
     path = real_gguf(model, quant)
     weights = drive.plan_for(path).memory.weights
-    assert weights == pytest.approx(path.stat().st_size, rel=0.1)
+    assert weights == pytest.approx(path.stat().st_size, rel=0.05)
     # A child inherits its parent's peak, so a small process stands between.
     run = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     run += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import pytest
 
 from tests.checkpoint.gguf.writer import IN_GGUF, write_dequantized, write_gguf
@@ -16,6 +17,8 @@ from xrun.serve.staleness import file_patterns, files_stamp, full_name, is_local
 MIX = ("Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16")
 # One family for each mapping that changes more than the config.
 QUICK = ["llama3", "granitemoe", "qwen3_5_moe", "qwen3_next", "gemma3", "gemma4_moe", "gpt_oss"]
+QUICK += ["qwen4_moe", "flint"]
+SMALL = ("IQ3_XXS", "IQ2_S", "Q2_K", "IQ3_S", "IQ2_XS", "Q3_K", "IQ2_XXS", "IQ1_S")
 
 
 @pytest.fixture
@@ -45,6 +48,30 @@ def test_every_family(tiny, quantized, family):
 def test_kernels_on_ranks(tiny, quantized, on_ranks, family, ranks, apart):
     path, reference = quantized(tiny(family, hidden_size=256), MIX[:3])
     assert_gives_reference(on_ranks(path, ranks, enable_expert_parallel=apart), reference)
+
+
+@pytest.mark.parametrize(
+    ("types", "ranks", "options"),
+    [
+        (SMALL[:2], 2, {"n_cpu_moe": 1, "moe_cache_mib": 1}),
+        pytest.param(SMALL, 1, {}, marks=pytest.mark.full),
+        pytest.param(SMALL, 2, {"enable_expert_parallel": True}, marks=pytest.mark.full),
+    ],
+)
+def test_the_smallest_types_in_experts_on_the_host_and_on_ranks(
+    tiny, quantized, on_ranks, types, ranks, options
+):
+    folder = tiny("qwen3_5_moe", hidden_size=256, moe_intermediate_size=256)
+    path, reference = quantized(folder, types)
+    assert_gives_reference(on_ranks(path, ranks, **options), reference)
+
+
+def test_qwen4s_table_is_read_by_row_from_a_quantized_file(tiny, quantized):
+    path, reference = quantized(tiny("qwen4_moe"), ["IQ4_NL"])
+    engine = start(path, backend="torch")
+    assert_gives_reference(engine, reference)
+    (table,) = (x for x in gguf.GGUFReader(path).tensors if x.name.startswith("per_layer_token"))
+    assert (table.tensor_type.name, engine.plan.disk_table_bytes) == ("IQ4_NL", table.n_bytes)
 
 
 def test_the_mtp_head_drafts(trained, quantized):

@@ -8,12 +8,8 @@ import pytest
 import torch
 
 from tests.checkpoint.gguf.writer import Type, write_gguf
-from tests.support.drive import logits, plan_for, prompt, start
+from tests.support.drive import assert_same_logits, logits, plan_for, prompt, start
 from xrun.errors import ModelError
-from xrun.models.families import open_model
-from xrun.quant.formats.config import QuantConfig
-from xrun.quant.formats.detect import open_stored
-from xrun.quant.formats.stored import Tensors
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -68,26 +64,12 @@ def pair(folder, tmp_path, as_floats=False):
 
 
 @pytest.mark.parametrize("as_floats", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss", "gemma4_moe"])
 def test_each_matrix_and_expert_has_its_scale(tiny, tmp_path, family, as_floats):
-    found, expected = (open_model(str(x)) for x in pair(tiny(family), tmp_path, as_floats))
-    tensors, packings = Tensors(found), set()
-    for name, info in expected.tensors.items():
-        if len(info.shape) == 2 and name.endswith(".weight"):
-            module = name.removesuffix(".weight")
-            packing, stored = open_stored(tensors, QuantConfig(tensors), module, *info.shape)
-            weights = stored.codes(slice(None), slice(None))
-            torch.testing.assert_close(weights, expected.read(name), rtol=1e-6, atol=0)
-            packings.add((packing, ".experts." in name))
-    assert as_floats or ("gguf", family != "llama") in packings
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_moe"])
-def test_the_logits_differ_only_by_the_rounding_to_int8(tiny, tmp_path, family):
-    found, expected = (
-        logits(start(path, backend="torch"), prompt(8)) for path in pair(tiny(family), tmp_path)
-    )
-    assert (found - expected).norm() < 0.08 * expected.norm()
+    scaled, plain = (start(x, backend="torch") for x in pair(tiny(family), tmp_path, as_floats))
+    assert_same_logits(logits(scaled, prompt(8)), logits(plain, prompt(8)))
+    kinds = {format.split()[0] for format in scaled.plan.weight_formats.values()}
+    assert kinds == ({"float32"} if as_floats else {"float32", "e2m1"})
 
 
 @pytest.mark.parametrize(

@@ -22,18 +22,31 @@ from tests.support.tiny_configs import FAMILIES
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "hunyuan_vl_text": "hunyuan_vl"}
-ARCHITECTURES["gpt_oss"] = "gpt-oss"
-IN_GGUF = [family for family in FAMILIES if not family.startswith("qwen4")]
+ARCHITECTURES |= {"gpt_oss": "gpt-oss", "qwen4_moe_text": "qwen4exp", "qwen4_exp_text": "qwen4exp"}
+# The gguf package does not know these. Their other tensors are named as in these architectures.
+NAMED_LIKE = {"qwen4exp": "qwen35moe", "flint": "qwen35moe"}
+IN_GGUF = [family for family in FAMILIES if family != "qwen4"]
 NEIGHBOURS = ("llama", "smollm3", "granite", "granitemoe")  # whose rotary turns those
 OWN_NAMES = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
     "self_attn.sinks": "attn_sinks.weight",
+    "self_attn.softmax_offset": "attn_sinks.weight",
+    "self_attn.indexer.q_layernorm.weight": "indexer.q_norm.weight",
+    "self_attn.indexer.k_layernorm.weight": "indexer.k_norm.weight",
+    "ple.key_proj.weight": "ple_key.weight",
+    "ple.value_proj.weight": "ple_value.weight",
+    **{f"ple.norm_{x}.weight": f"ple_norm_{x}.weight" for x in ("key", "query", "conv")},
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight",
 }
-HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
+FLINT = {f"mlp.{x}_proj.weight": f"ffn_{x}" for x in ("gate", "up", "down")}
+FLINT["post_attention_layernorm.weight"] = "ffn_norm"
+MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
+HASHING = {"layer_multipliers": "layer_multipliers", "ngram_heads_offsets": "head_offsets"}
+HASHING["ngram_heads_vocab_sizes"] = "head_vocab_sizes"
+HYBRIDS = ("qwen3next", "qwen35", "qwen35moe", "qwen4exp")
 MTP = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -56,6 +69,11 @@ KEYS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
+    "hyper_connection.count": "hc_count",
+    "hyper_connection.low_rank": "hc_lowrank",
+    "attention.indexer.head_count": "indexer_n_heads",
+    "attention.indexer.key_length": "indexer_head_dim",
+    "attention.indexer.top_k": "indexer_budget",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -63,7 +81,8 @@ KEYS = {
 }
 # The gguf package cannot write these. Each has its scales' place, and their ratios for a mean of 0.
 RANDOM = {"Q4_K": (0, 1, 7.5), "Q5_K": (0, 1, 15.5), "Q6_K": (208, 1), "IQ4_XS": (0, 1)}
-RANDOM["IQ4_NL"] = (0, 1)
+RANDOM |= {"Q2_K": (80, 1, 1.5), "Q3_K": (108, 1), "IQ4_NL": (0, 1)}
+RANDOM |= dict.fromkeys(("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0, 1))
 
 
 class Conversion:
@@ -77,11 +96,12 @@ class Conversion:
             config.hidden_size // config.num_attention_heads
         )
         self.rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        self.blocks = config.num_hidden_layers + ("mtp.fc.weight" in self.tensors)
+        self.blocks = config.num_hidden_layers + any(x.startswith("mtp.") for x in self.tensors)
 
     def layouts(self):
         """For each of the file's tensors, its sources and what moves their elements there."""
-        kind = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        like = NAMED_LIKE.get(self.architecture, self.architecture)
+        kind = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
         known, stacks = gguf.get_tensor_name_map(kind, self.blocks), defaultdict(dict)
         last = self.blocks - 1
         for source in self.tensors:
@@ -89,7 +109,11 @@ class Conversion:
             name = name.replace("mtp.layers.0", f"model.layers.{last}")
             if name.startswith(("model.vis", "vit.")):
                 continue
-            if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+            if re.search(r"hyper_conn|ple_embedding|ple\.conv1d|index_qk|mtp\.fc_", name):
+                yield from self._of_qwen4(source, name)
+            elif self.architecture == "flint" and (own := FLINT.get(name.split(".", 3)[-1])):
+                yield f"blk.{name.split('.')[2]}.{own}.weight", [source], lambda x: x
+            elif expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
                 stacks[expert[1] + expert[3]][int(expert[2])] = source
             elif name.startswith("mtp."):
                 yield f"blk.{last}.nextn.{MTP[name.split('.')[1]]}.weight", [source], lambda x: x
@@ -119,6 +143,28 @@ class Conversion:
             target = f"blk.{name.split('.')[2]}.ffn_{name.split('.')[5][:-5]}_exps.weight"
             yield target, [sources[x] for x in sorted(sources)], lambda *each: torch.stack(each)
 
+    def _of_qwen4(self, source, name):
+        *place, module, _ = name.split(".")
+        block = f"blk.{place[2] if 'layers' in place else self.blocks - 1}"
+        if "hyper_connection" in name:
+            last = "output_hc" if place[0] == "model" else f"{block}.nextn.hc_head"
+            mixer = f"{block}.{MIXERS[place[-1]]}" if place[-1] in MIXERS else last
+            part = re.search("norm|down|up|inject", module)[0]
+            yield f"{mixer}_{part}.weight", [source], lambda x: x
+        elif module == "index_qk_proj":
+            size = self.config.indexer_head_dim
+            yield f"{block}.indexer.q_proj.weight", [source], lambda x: x[:-size]
+            yield f"{block}.indexer.k_proj.weight", [source], lambda x: x[-size:]
+        elif module == "conv1d":
+            yield f"{block}.ple_conv1d.weight", [source], torch.squeeze
+        elif module == "shard_0":
+            parts = range(self.config.split_ngram_parts)
+            shards = [source.replace("shard_0", f"shard_{x}") for x in parts]
+            yield "per_layer_token_embd.weight", shards, lambda *each: torch.cat(each)
+        elif module == "fc_hidden":
+            both = ["mtp.fc_embedding.weight", source]
+            yield f"{block}.nextn.eh_proj.weight", both, lambda *each: torch.cat(each, 1)
+
     def _halves(self, name):
         if "input_linear" in name:
             yield "ffn_gate_exps", lambda x: x.chunk(2, 1)[0]
@@ -139,7 +185,7 @@ class Conversion:
         if part in ("attn_q", "attn_k") and self.architecture in NEIGHBOURS:
             return x.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
         x = x.squeeze() if part in ("ssm_conv1d", "ffn_gate_inp_shexp") else x
-        if not self.architecture.startswith("qwen35"):
+        if not self.architecture.startswith(("qwen35", "qwen4")):
             return x
         keys, heads = self.config.linear_num_key_heads, self.config.linear_num_value_heads
 
@@ -168,7 +214,7 @@ class Conversion:
             x = move(*(self.tensors[each].float() for each in sources))
             if (
                 self.architecture in (*HYBRIDS, "gemma3")
-                and "norm." in name
+                and re.search(r"norm\.|ple_norm", name)
                 and "ssm_norm" not in name
             ):
                 x = x + 1
@@ -192,8 +238,13 @@ class Conversion:
             found |= {f"rope.scaling.yarn_{x}": rope.get(x) for x in ("beta_fast", "beta_slow")}
         if rope["rope_type"] == "linear":
             found |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]}
-        if self.architecture.startswith(("gemma", "gpt")):
+        if self.architecture.startswith(("gemma", "gpt", "flint")):
             found |= self._windows()
+        if self.architecture == "flint":
+            found["attention.rope_pattern"] = found["attention.sliding_window_pattern"]
+            found |= {"expert_gating_func": 2, "expert_weights_norm": config.norm_topk_prob}
+        if self.architecture == "qwen4exp":
+            found |= self._ngrams_and_indexer()
         if self.architecture == "smollm3":
             found["attention.rope_pattern"] = list(map(bool, config.no_rope_layers))
         if self.architecture in HYBRIDS:
@@ -201,6 +252,23 @@ class Conversion:
             found["attention.recurrent_layers"] = [x == "linear_attention" for x in kinds]
             found["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         return {f"{self.architecture}.{x}": y for x, y in found.items() if y is not None}
+
+    def _ngrams_and_indexer(self):
+        config = self.config
+        kinds = [*config.layer_types, "full_attention"][: self.blocks]
+        ratios = [0 if x == "linear_attention" else config.indexer_compress_ratio for x in kinds]
+        found = {
+            "attention.compress_ratios": ratios,
+            "ple.layers": [x - 1 for x in config.ple_layer_ids],
+            "ple.ngram_size": config.ngram_size,
+            "ple.heads_per_ngram": config.heads_per_ngram,
+            "ple.conv_kernel": config.ple_conv_kernel_size,
+            "ple.eos_token_id": config.eos_token_id,
+        }
+        for name, x in self.tensors.items():
+            if key := HASHING.get(name.rpartition(".")[2]):
+                found[f"ple.{key}"] = x.tolist()
+        return found
 
     def _windows(self):
         config, slides = self.config, [x == "sliding_attention" for x in self.config.layer_types]
@@ -256,14 +324,20 @@ def write_gguf(folder, path, types=("F32",), changes=None, rename=lambda name: n
     metadata["tokenizer.chat_template"] = (folder / "chat_template.jinja").read_text()
     for key, value in (metadata | (changes or {})).items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            wide = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), wide)
     for number, (name, x) in enumerate(sorted(conversion.values(), key=lambda pair: pair[0])):
         plain = x.ndim == 1 or name.endswith("bias") or "ffn_gate_inp" in name or "conv1d" in name
         kind = Type["F32" if plain else types[number % len(types)]]
         if x.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
-            kind = Type.Q5_0  # as in llama.cpp, where a row is no whole number of blocks
+            # As in llama.cpp, where a row is no whole number of blocks.
+            kind = Type.F16 if x.shape[-1] % 32 else Type.Q5_0
         if rename(name):
             writer.add_tensor(rename(name), _quantized(name, x.contiguous(), kind), raw_dtype=kind)
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -290,7 +364,10 @@ def write_dequantized(folder, path, out):
     """The checkpoint with the file's matrices, as the gguf package reads them."""
     conversion = Conversion(folder)
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
-    tensors = {name: x.to(torch.float32, copy=True) for name, x in conversion.tensors.items()}
+    # Qwen4's hash constants are integers too long for float32.
+    tensors = {
+        x: y.float().clone() if y.is_floating_point() else y for x, y in conversion.tensors.items()
+    }
     for name, sources, move in conversion.layouts():
         if (each := stored[name]).tensor_type == Type.F32:
             continue

@@ -9,10 +9,10 @@ from typing import cast
 import torch
 
 from xrun.checkpoint.base import Checkpoint
-from xrun.checkpoint.gguf.config import read_generation_config
+from xrun.checkpoint.gguf.config import drafter_kind, read_generation_config
 from xrun.checkpoint.gguf.header import Fetch, GgufHeader, parse_header
 from xrun.checkpoint.gguf.mapping import GgufMapping, View
-from xrun.checkpoint.gguf.names import parts_of, side_kind
+from xrun.checkpoint.gguf.names import parts_of, side_drafters, side_kind
 from xrun.checkpoint.safetensors_file import BadFileError, Header
 from xrun.errors import ModelError
 from xrun.progress import Progress, silent
@@ -23,7 +23,6 @@ _SIDE_TYPES = {
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
     "eagle3": "a drafter's head",
-    "dflash": "a drafter's head",
 }
 
 
@@ -48,6 +47,7 @@ class GgufCheckpoint(Checkpoint):
             self._refuse_side_file(_SIDE_TYPES.get(str(self.metadata.get(key))))
         self._check_parts(files, headers)
         self.tensors = self.stored
+        self.drafts_by = drafter_kind(self.metadata.get("general.architecture"), self.stored)
         self._views: Mapping[str, View] = {}
         # Cache the last permuted matrix, as the weight loader reads it a few megabytes at a time.
         self._last_copy: dict[str, torch.Tensor] = {}
@@ -58,6 +58,13 @@ class GgufCheckpoint(Checkpoint):
         self.generation_config = read_generation_config(mapping.metadata)
         self._views = mapping.views
         self.tensors = {name: view.info for name, view in mapping.views.items()}
+
+    def side_drafters(self, to_download: bool = False) -> dict[str, dict[str, str]]:
+        """The drafters beside the model, or in its folder MTP/."""
+        folder = self.path.parent
+        paths = [*folder.glob("*"), *folder.glob("[Mm][Tt][Pp]/*")]
+        found = side_drafters(self.path.name, [str(path.relative_to(folder)) for path in paths])
+        return {method: {"model": str(folder / file)} for method, file in found.items()}
 
     def is_downloaded(self, name: str) -> bool:
         return all((self.folder / file).is_file() for file in self._headers)

@@ -23,18 +23,28 @@ END_MARKS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return
 ALIAS_MARK = "\0\ufdd1"
 
 
+def drafter_kind(architecture: object, stored: Mapping[str, TensorInfo]) -> str | None:
+    """The drafting method of a file that holds only a drafter: mtp or dflash."""
+    if architecture == "dflash":
+        return "dflash"
+    has_head = any(".nextn." in name for name in stored)
+    return "mtp" if has_head and not any(name.startswith("blk.0.") for name in stored) else None
+
+
 def read_common_config(
     metadata: Metadata, stored: Mapping[str, TensorInfo], partial_rotary: bool
 ) -> dict[str, Any]:
     if any(".hadamard." in key for key in metadata.values):
         raise metadata.unsupported("rotated (Hadamard) weights")
-    if not metadata.get(".attention.causal", bool, True):
-        raise metadata.unsupported("attention that is not causal")
-    if metadata.get(".expert_gating_func", int, 1) not in (0, 1):
-        raise metadata.unsupported("a router without softmax")
     table = stored.get("token_embd.weight")
-    if table is None or len(table.shape) != 2:
+    if table and len(table.shape) == 2:
+        vocabulary = table.shape[0]
+    elif drafter_kind(metadata.architecture, stored):  # It reads the model's embedding.
+        vocabulary = len(metadata.each("tokenizer.ggml.tokens", str))
+    else:
         raise metadata.invalid("it comes with no matrix token_embd.weight")
+    if not metadata.get(".attention.causal", bool, True) and metadata.architecture != "dflash":
+        raise metadata.unsupported("attention that is not causal")
     blocks = metadata.size(".block_count", most=MOST_LAYERS)
     layers = blocks - metadata.size(".nextn_predict_layers", 0, most=blocks - 1)
     hidden = metadata.size(".embedding_length")
@@ -43,7 +53,7 @@ def read_common_config(
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
-        "vocab_size": table.shape[0],
+        "vocab_size": vocabulary,
         "max_position_embeddings": metadata.size(".context_length"),
         "num_attention_heads": heads,
         "num_key_value_heads": metadata.by_layer(".attention.head_count_kv", layers, heads)[0],

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from xrun.checkpoint.gguf.config import read_common_config
+from xrun.checkpoint.gguf.config import drafter_kind, read_common_config
 from xrun.checkpoint.gguf.header import dequantize
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.safetensors_file import TensorInfo
@@ -22,12 +22,7 @@ from xrun.errors import ModelError
 Transform = Callable[[Tensor], Tensor]
 NamedViews = Iterator[tuple[str, "View"]]
 
-_MTP_MODULES = {
-    "nextn.eh_proj": "mtp.fc",
-    "nextn.enorm": "mtp.pre_fc_norm_embedding",
-    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
-    "nextn.shared_head_norm": "mtp.norm",
-}
+_GATING_FUNCTIONS = {0: "softmax", 1: "softmax", 2: "sigmoid"}
 # xrun scales activations and the KV cache dynamically, so it ignores their stored scales.
 _UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _LAYER_TENSOR = re.compile(r"blk\.(0|[1-9]\d{0,4})\.(.+)", re.ASCII)
@@ -144,9 +139,16 @@ class GgufMapping:
         "ffn_down": "mlp.down_proj",
         "ffn_gate_inp": "mlp.gate",
     }
+    mtp_modules: ClassVar[dict[str, str]] = {
+        "nextn.eh_proj": "mtp.fc",
+        "nextn.enorm": "mtp.pre_fc_norm_embedding",
+        "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+        "nextn.shared_head_norm": "mtp.norm",
+    }
     # transformers' names for a layer's bare parameters, which have no .weight or .bias suffix
     layer_parameters: ClassVar[dict[str, str]] = {}
     experts_module = "mlp.experts"
+    router_scoring = "softmax"
     model_type_suffix = ""  # "_text" if transformers nests the config of the text model
     norm_offset = 0  # the constant that llama.cpp's converter added to norm weights
     interleaved_rotary = False  # whether llama.cpp's converter permuted q and k rows for its RoPE
@@ -155,14 +157,18 @@ class GgufMapping:
 
     def __init__(self, family: str, metadata: Metadata, stored: Mapping[str, TensorInfo]) -> None:
         self.metadata, self.stored = metadata, stored
+        scoring = _GATING_FUNCTIONS.get(metadata.get(".expert_gating_func", int, 0))
+        if scoring != self.router_scoring:
+            raise metadata.unsupported(f"a router without {self.router_scoring}")
         # Batch output files store a hash of this config, so even its key order must not change.
         self.config: dict[str, Any] = {"model_type": family + self.model_type_suffix}
         self.config |= read_common_config(metadata, stored, self.partial_rotary)
         self.layers: int = self.config["num_hidden_layers"]
+        is_mtp_head = drafter_kind(metadata.architecture, stored) == "mtp"
         self.dense_layers = [
             number
             for number in range(self.layers)
-            if f"blk.{number}.ffn_gate_inp.weight" not in stored
+            if f"blk.{number}.ffn_gate_inp.weight" not in stored and not is_mtp_head
         ]
         self.config |= self.feed_forward_config()
         self.config |= self.family_config()
@@ -252,7 +258,7 @@ class GgufMapping:
             stored = stored.then(lambda values: self.checked(values, values > 0, module))
         elif is_vector and self.has_norm_offset(module):
             stored = stored.then(lambda values: values - self.norm_offset)
-        for name, view in self._named_views(stored):
+        for name, view in self.named_views(stored):
             if name in self.views:
                 raise self.error(f"has both {self.views[name].source} and {stored.source}")
             self.views[name] = view
@@ -262,7 +268,8 @@ class GgufMapping:
     def has_norm_offset(self, module: str) -> bool:
         return self.norm_offset != 0 and module.endswith("norm")
 
-    def _named_views(self, view: View) -> NamedViews:
+    def named_views(self, view: View) -> NamedViews:
+        """Yield the transformers tensors in one GGUF tensor."""
         match = _LAYER_TENSOR.fullmatch(view.source)
         if not match:
             module, _, kind = view.source.rpartition(".")
@@ -277,10 +284,10 @@ class GgufMapping:
             layer = f"model.layers.{number}" if mtp_number < 0 else f"mtp.layers.{mtp_number}"
             for own_name, part in self.layer_views(number, name, view):
                 yield f"{layer}.{own_name}", part
-        elif mtp_number == 0 and module in _MTP_MODULES:
+        elif mtp_number == 0 and module in self.mtp_modules:
             # Other `nextn` tensors are skipped: they duplicate the embedding or the LM head, or
             # belong to a later MTP layer.
-            yield f"{_MTP_MODULES[module]}.{kind}", view
+            yield f"{self.mtp_modules[module]}.{kind}", view
 
     def _expert_views(self, projections: list[str], kind: str, stack: View) -> NamedViews:
         """Split stacked MoE weights, [experts, rows, ...], by expert and by projection.

@@ -1,5 +1,6 @@
 """Groups a repository's GGUF files into models and selects one, using only the file names."""
 
+import math
 import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
@@ -11,6 +12,10 @@ _QUANT = re.compile(
     r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?16|FP?32|MXFP4|NVFP4)\w*", re.IGNORECASE | re.ASCII
 )
 _DRAFTER = re.compile(r"(?<![a-z\d])(?:eagle-?3|dflash2?|dspark)(?![a-z\d])")
+_SIDE_DRAFTERS = {
+    "dflash": re.compile(r"^dflash2?[-_]", re.IGNORECASE),
+    "mtp": re.compile(r"^mtp[-_]", re.IGNORECASE),
+}
 _MOST_LISTED = 40
 
 
@@ -34,12 +39,10 @@ def parts_of(file: str) -> list[str]:
 
 
 def side_kind(file: str) -> str | None:
-    """Describe a GGUF file whose name marks it as auxiliary (mmproj, MTP, imatrix), else None."""
+    """Describe a GGUF file whose name marks it as auxiliary (mmproj, imatrix), else None."""
     name = PurePosixPath(file).name.lower()
     if "mmproj" in name:
         return "a vision file (mmproj)"
-    if name.startswith(("mtp-", "mtp_")):
-        return "an MTP head"
     if "imatrix" in name and not _QUANT.search(name):
         return "an importance matrix"
     return None
@@ -50,6 +53,8 @@ def choose_file(name: str, files: Collection[str], quant: str | None, exact: boo
     ggufs = [x for x in sorted(files) if is_gguf(x) and not PurePosixPath(x).name.startswith(".")]
     if not ggufs:
         raise ModelError(f"{name} has no GGUF file. Name its GGUF release, or give no :QUANT.")
+    if quant in ggufs:
+        return str(quant)
     models = _models(ggufs)
     if not models:
         # There are only auxiliary files, such as mmproj. Opening one raises an error that says so.
@@ -79,9 +84,45 @@ def quants(files: Collection[str]) -> dict[str, list[str]]:
     return {_choice(stem, models): parts_of(file) for stem, file in models.items()}
 
 
+def side_drafters(model: str, files: Collection[str]) -> dict[str, str]:
+    """The best file of each drafting method for the GGUF file `model`, with DFlash first.
+
+    Among several models, a drafter's name must contain the model's.
+    """
+    ggufs = sorted(filter(is_gguf, files))
+    titles = {_title(file) for file in _models(ggufs).values()}
+    found = {}
+    for method, prefix in _SIDE_DRAFTERS.items():
+        named = [file for file in ggufs if prefix.match(PurePosixPath(file).name)]
+        own = [file for file in named if len(titles) == 1 or _title(file) == _title(model)]
+        # A drafter gains more from being small than from being exact.
+        own.sort(key=lambda file: (_title(file) != _title(model), _bits(file)))
+        if own:
+            found[method] = own[0]
+    return found
+
+
+def _title(file: str) -> str:
+    """A file's name without its quantization type, or a drafter's prefix."""
+    name = _QUANT.sub("", _stem(PurePosixPath(file).name))
+    for prefix in _SIDE_DRAFTERS.values():
+        name = prefix.sub("", name)
+    return name.strip("-_.").lower()
+
+
+def _bits(file: str) -> float:
+    """A weight's bits by a file's name. Fewer than 4 count as infinite, to be chosen last."""
+    number = re.search(r"\d+", _label(_stem(file))) if _QUANT.search(file) else None
+    return int(number[0]) if number and int(number[0]) >= 4 else math.inf
+
+
+def _is_mtp_head(file: str) -> bool:
+    return bool(_SIDE_DRAFTERS["mtp"].match(PurePosixPath(file).name))
+
+
 def _models(ggufs: list[str]) -> dict[str, str]:
     """One file of each GGUF model, keyed by its name without the shard number and extension."""
-    models = {_stem(file): file for file in ggufs if not side_kind(file)}
+    models = {_stem(file): file for file in ggufs if not (side_kind(file) or _is_mtp_head(file))}
     # If every file is named like a draft model, keep them all: a full model may have such a name.
     return {stem: file for stem, file in models.items() if not _is_drafter(file)} or models
 

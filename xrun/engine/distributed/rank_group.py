@@ -173,7 +173,8 @@ class RankGroup:
         self._workers.append(workers)
         channel, during = workers.channel, "while loading"
         paths = [str(each.path) for each in checkpoints]
-        self._watch(lambda: channel.broadcast((plan, paths, choice)), during)
+        lora = str(checkpoint.adapter.files.path) if checkpoint.adapter else None
+        self._watch(lambda: channel.broadcast((plan, paths, lora, choice)), during)
         self._watch(channel.exchange, during)
         group, _, warning = self._watch(
             lambda: connect(
