@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from xrun.checkpoint.gguf.header import dequantize
+from xrun.checkpoint.lora import MERGE_FIRST
 from xrun.errors import RunError
 from xrun.quant.formats.stored import SCALE_DTYPES, Tensors
 
@@ -30,7 +31,7 @@ class DiskTable:
         self._info = info = tensors.info(names[0])
         if any(map(tensors.is_adapted, names)):
             problem = f"reads {names[0]} from disk, where an adapter cannot change it"
-            raise tensors.fault(problem, "Merge the adapter with peft's merge_and_unload.")
+            raise tensors.fault(problem, MERGE_FIRST)
         heights = [tensors.matrix_shape(name)[0] for name in names]
         if sum(heights) != rows:
             raise tensors.misshapen(names[0], f"but its config implies {rows:,} rows in all")

@@ -26,6 +26,8 @@ from xrun.sampling import MOST_LOGPROBS
 
 
 class DFlash:
+    always_causal = False  # whether a row never sees the later rows of its block
+
     def __init__(self, config: Config, loader: Loader) -> None:
         self.config = config = config.with_section("dflash_config")
         self.width, self.block_size = config.hidden, config.size("block_size", 16)
@@ -49,7 +51,8 @@ class DFlash:
         for number in range(config.layers):
             name, window = f"layers.{number}", config.window_of(number)
             slides = config.get("layer_types")[number] == "sliding_attention"
-            spec = AttentionSpec(qk_norms=QK_NORMS, causal=bool(config.get("is_causal", slides)))
+            causal = self.always_causal or bool(config.get("is_causal", slides))
+            spec = AttentionSpec(qk_norms=QK_NORMS, causal=causal)
             attention = Attention(config, loader, f"{name}.self_attn", spec, self.rope, window)
             mlp = MLP(config, loader, f"{name}.mlp")
             parts: Sublayers = attention, mlp
@@ -62,6 +65,7 @@ class DFlash:
         self.hidden_norm = RMSNorm(config, loader, "hidden_norm")
         self.norm = RMSNorm(config, loader, "norm", gain)
         self.selector = Selector(config, loader, 1 / gain) if is_dflash2 else None
+        self.candidates = self.selector.count if self.selector else 0  # tokens kept for each row
 
     def observe(self, step: Step, tapped: Operand) -> None:
         """Fill the drafter's KV cache from the target model's hidden states, `tapped`."""

@@ -12,6 +12,7 @@ from xrun.models.config import Config
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash
 from xrun.models.drafters.dflash_gguf import DFlashGguf
+from xrun.models.drafters.dspine import BRIDGE, DSpine
 from xrun.models.registry import FAMILIES, family_in, gguf_families, is_dflash
 from xrun.options import EngineOptions
 from xrun.progress import Progress, silent
@@ -122,7 +123,8 @@ def build_drafter(loader: Loader) -> Decoder | DFlash:
             f"{checkpoint.name} is a DFlash drafter made of {model_type!r} layers, which xrun "
             "cannot run.\nChoose one whose model_type is qwen3."
         )
-    drafter = DFlash(Config(checkpoint), loader)
+    has_bridge = any(name.startswith(BRIDGE) for name in checkpoint.tensors)
+    drafter = (DSpine if has_bridge else DFlash)(Config(checkpoint), loader)
     # A DFlash drafter uses the target model's embedding and head, so its copies are not loaded.
     loader.ignore(r"(embed_tokens|lm_head)\.weight")
     loader.refuse_leftovers()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -38,6 +39,13 @@ class RMSNorm:
     ) -> None:
         self.width, self.epsilon = config.hidden, config.epsilon
         self.weight = loader.vector(f"{name}.{key}", self.width, config.norm_offset, gain=gain)
+
+    @classmethod
+    def plain(cls, loader: Loader, width: int) -> Self:
+        """A norm with no weights. `width` is a multiple of 32."""
+        norm = cls.__new__(cls)
+        norm.width, norm.epsilon, norm.weight = width, 1e-12, loader.constant(torch.ones(width))
+        return norm
 
     def __call__(
         self,

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from xrun.checkpoint import Checkpoint, TensorInfo
+from xrun.checkpoint.lora import MERGE_FIRST
 from xrun.errors import ErrorText, ModelError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -42,7 +44,7 @@ class Tensors:
         self.checkpoint = checkpoint
         self._adapted = checkpoint.adapter.tensors if checkpoint.adapter else {}
         self.infos = {**checkpoint.tensors, **self._adapted}
-        self._aliases: dict[str, tuple[str, int, Callable[[Tensor], Tensor]]] = {}
+        self._aliases: dict[str, Callable[[], Tensor]] = {}
         self.unclaimed = dict.fromkeys(self.infos)
 
     def __contains__(self, name: str) -> bool:
@@ -50,11 +52,10 @@ class Tensors:
 
     def read(self, name: str) -> Tensor:
         if name in self._aliases:
-            source, index, view = self._aliases[name]
-            return view(self._rows(source, slice(index, index + 1))[0])
-        return (
-            self._rows(name, slice(None)) if name in self._adapted else self.checkpoint.read(name)
-        )
+            return self._aliases[name]()
+        if name in self._adapted:
+            return self._rows(name, slice(None))
+        return self.checkpoint.read(name)
 
     def is_adapted(self, name: str) -> bool:
         return name in self._adapted
@@ -70,14 +71,23 @@ class Tensors:
 
         In `names`, * stands for the expert's index.
         """
-        stack = self.infos[source]
+        stack = self.info(source)
+        if source in self._adapted:
+            raise self.fault(f"stacks {source}, which an adapter cannot change", MERGE_FIRST)
+        if not stack.shape:
+            raise self.misshapen(source, "which is no stack")
         part = view(torch.empty(stack.shape[1:], dtype=stack.dtype, device="meta"))
         info = TensorInfo(stack.dtype, tuple(part.shape), part.nbytes)
         for index in range(stack.shape[0]):
             name = names.replace("*", str(index))
             self.infos[name], self.unclaimed[name] = info, None
-            self._aliases[name] = source, index, view
+            self._aliases[name] = partial(_item, self.checkpoint, source, index, view)
         self.skip(source)
+
+    def rename(self, old: str, new: str) -> None:
+        self.infos[new], self.unclaimed[new] = self.info(old), None
+        self._aliases[new] = partial(self.checkpoint.read, old)
+        self.skip(old)
 
     def claim(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
@@ -136,3 +146,7 @@ class Tensors:
             "original with {--quantization} int4."
         )
         return self.fault(f"holds {format} weights, which xrun cannot run", fix)
+
+
+def _item(stacks: Checkpoint, name: str, index: int, view: Callable[[Tensor], Tensor]) -> Tensor:
+    return view(stacks.read(name)[index])

@@ -30,7 +30,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)
 # transformers nests a text model in several ways, and not alike in memory and on disk.
 _NESTING = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_MERGE_FIRST = "Merge it with peft's merge_and_unload, and run the result."
+MERGE_FIRST = "Merge the adapter with peft's merge_and_unload, and run the result."
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Adapter:
         if kinds:
             raise ModelError(
                 f"The adapter {self.files.name} uses {kinds[0]}, which xrun does not implement.\n"
-                + _MERGE_FIRST
+                + MERGE_FIRST
             )
 
     def _alpha(self, module: str) -> float:
@@ -137,7 +137,7 @@ class Adapter:
             saved = list(own[change.saved].shape)
             problem = f"its {module} is {saved}, and the model's is {list(info.shape)}"
             is_resized = module.endswith(("embed_tokens", "lm_head"))
-            raise self._mismatch(problem, _MERGE_FIRST if is_resized else "")
+            raise self._mismatch(problem, MERGE_FIRST if is_resized else "")
         if not change.factors:
             return
         shapes = {role: own[name].shape for role, name in change.factors.items()}

@@ -14,6 +14,7 @@ from xrun.kernels.ops import logprobs
 from xrun.kernels.ops.drafting import Links
 from xrun.models.decoder import Decoder
 from xrun.models.drafters.dflash import DFlash, Selector
+from xrun.models.drafters.dspine import DSpine
 from xrun.models.drafters.mtp import MtpNetwork
 from xrun.models.step import Step
 from xrun.step.buffers import Models, StepMemory
@@ -186,13 +187,12 @@ class ModelDrafting(ChainDrafting):
 
 
 class BlockDrafting(Drafting):
-    """DFlash drafts a whole block of tokens in one pass."""
+    """DFlash and DSpine draft a whole block of tokens in one pass."""
 
     def __init__(self, shared: StepMemory, network: DFlash, draft_vocab_size: int) -> None:
         super().__init__(shared, shared.model, draft_vocab_size)
         self._network = network
-        if network.selector:
-            shared.inputs.host["candidates"][:] = network.selector.count
+        shared.inputs.host["candidates"][:] = network.candidates
 
     def tapped(self, step: Step) -> Step:
         tapped, width = self._tapped(step), self._network.width
@@ -243,21 +243,49 @@ class BlockDrafting(Drafting):
         # last real token and not a mask, so it is dropped.
         hidden, drafts = hidden.narrow(1, rows - 1), shared.outputs.device["drafts"]
         spans = Spans(masks.sampled_spans, masks.spans.owners[:-1])
-        block = replace(block, spans=spans, tokens=masks.tokens[:-1])
-        logits = self._logits(block, hidden, shape)
-        if network.selector:
-            self._select(block, network.selector, hidden, logits, drafts)
+        sampled = replace(block, spans=spans, tokens=masks.tokens[:-1])
+        logits = self._logits(sampled, hidden, shape)
+        if isinstance(network, DSpine):
+            tokens, scores = self._rescored(block, network, self._candidates(sampled, logits))
+            step.run(
+                ops.FollowScores(
+                    scores=scores[1:],
+                    tokens=tokens[1:],
+                    spans=spans.table,
+                    settings=shared.settings,
+                    samples=drafts,
+                )
+            )
+        elif network.selector:
+            self._select(sampled, network.selector, hidden, logits, drafts)
         else:
-            shared.sample(block, logits, drafts, shared.model)
+            shared.sample(sampled, logits, drafts, shared.model)
         return logits
+
+    def _candidates(self, block: Step, logits: Tensor) -> Tensor:
+        """Each rank's summary of each row's likeliest tokens."""
+        found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
+        wanted = self.shared.inputs.device["candidates"]
+        self.shared.compute_logprobs(block, logits, wanted, wanted, found)
+        return found
+
+    def _rescored(self, block: Step, network: DSpine, summaries: Tensor) -> tuple[Tensor, Tensor]:
+        """The candidate tokens of a block's rows, and their scores after each possible draft."""
+        count, model = network.candidates, self.shared.model
+        tokens = self._integers("candidate tokens", block.rows, block.group.size * count)
+        block.run(ops.CandidateTokens(summaries=summaries, count=count, out=tokens))
+        # Other ranks' tokens get rows of zeros here, so the ranks' scores are summed.
+        head_rows = block.workspace.take("head rows", tokens.numel(), network.width)
+        table, first = self._whole_head.matrices[0].weight, model.own_tokens.start
+        block.run(ops.Embed(table=table, tokens=tokens.view(-1), out=head_rows, first_token=first))
+        scores = network.rescore(block, tokens, head_rows)
+        block.summed(scores.flatten(1), is_exact=True)
+        return tokens, scores
 
     def _select(
         self, block: Step, selector: Selector, hidden: Operand, logits: Tensor, drafts: Tensor
     ) -> None:
-        shared = self.shared
-        found = block.workspace.take("candidates", block.rows, block.group.size, logprobs.WIDTH)
-        wanted = shared.inputs.device["candidates"]
-        shared.compute_logprobs(block, logits, wanted, wanted, found)
+        shared, found = self.shared, self._candidates(block, logits)
         (projected,) = selector.projection.split(selector.projection(block, hidden, "projected"))
         block.run(
             ops.SelectPath(

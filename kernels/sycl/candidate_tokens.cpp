@@ -1,0 +1,6 @@
+// The tokens in logprobs.cpp's summaries, from the second row of `out` on. A work-group takes one row.
+KERNEL(const float* summaries, int* out, int ranks, int count) {
+  const int row = group_id();
+  SPREAD(at, ranks * count)
+    out[row * ranks * count + at] = row ? int(summaries[((row - 1) * ranks + at / count) * (3 + 2 * kMost) + 3 + kMost + at % count]) - 1 : -1;
+}
