@@ -1,50 +1,68 @@
-"""The exchange between the GPU and the CPU for an offloaded MoE layer: one copy each way."""
+"""An offloaded MoE layer's part of a step, with one copy each way between the GPU and the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xrun.kernels.layouts.operand import BLOCK, Operand
+from xrun.kernels import ops
+from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.runtime.copies import start_download, transfer
-from xrun.kernels.runtime.memory import Carver
-from xrun.models.layers.moe import Experts
-from xrun.models.step import Step
-
-if TYPE_CHECKING:
-    from xrun.models.offload.host_experts import HostLayer
+from xrun.models.offload.host_experts import HostExperts, HostLayer
+from xrun.models.offload.transfer_buffer import TransferBuffer
+from xrun.models.step import Placement, Step
 
 
-class TransferBuffer:
-    """`request` is a layer's input and routing, and `sums` the CPU's result for each row."""
+def placements(host: HostExperts) -> dict[object, Placement]:
+    return {each.layer: _Offloaded(each) for each in host.layers}
 
-    def __init__(self, memory: Tensor, layer: Experts, rows: int, rounds: bool) -> None:
-        take, width, choices = Carver(memory), layer.width, layer.choices
-        held, pairs = len(layer.own), rows * choices
 
-        def integers(*shape: int) -> Tensor:
-            return take(shape, torch.int32)
+class _Offloaded:
+    """The `Placement` that divides a layer's experts between the GPU and the CPU."""
 
-        self.x = Operand(take((rows, width), torch.float32))
-        if rounds:
-            codes = take((rows, width), torch.int8)
-            self.x = Operand(self.x.values, codes, take((rows, width // BLOCK, 2), torch.float32))
-        weights, places = take((rows, choices), torch.float32), integers(rows, choices)
-        sources, runs = integers(pairs), integers(min(held, pairs), 3)
-        self.routing = Routing(held, weights, places, sources, integers(pairs), runs, layer.count)
-        self.request = memory[: take.used]
-        self.sums = take((rows, width), torch.float32)
-        self.nbytes = take.used
+    def __init__(self, owner: HostLayer) -> None:
+        self._owner = owner
 
-    @classmethod
-    def size(cls, layer: Experts, rows: int, rounds: bool) -> int:
-        endless = torch.empty(1 << 40, dtype=torch.uint8, device="meta")
-        return cls(endless, layer, rows, rounds).nbytes
+    def routing(self, step: Step) -> Routing:
+        owner = self._owner
+        if step.prompt_rows >= owner.shared.many_rows:
+            return owner.layer.routing(step)
+        return owner.buffer(step).routing
+
+    @contextmanager
+    def computing(
+        self, step: Step, x: Operand, routing: Routing
+    ) -> Iterator[tuple[Tensor, Routing]]:
+        owner = self._owner
+        if step.prompt_rows >= owner.shared.many_rows:
+            step.run(ops.HostWork("stage experts", partial(owner.shared.stage, owner)))
+            yield owner.staged(step, x, "experts", routing), routing
+            return
+        card, host = owner.buffer(step), owner.buffer(step, owner.shared.memory)
+        results = step.workspace.take("experts", routing.pairs + x.rows, owner.layer.width)
+        hits = ops.CachedRouting.of(routing, owner.slots, owner.cache.count, step.workspace)
+
+        def compute_hits() -> None:
+            step.run(hits)
+            if owner.cache.count:
+                owner.cache.experts(step, x, "experts", hits.out)
+
+        is_prefill = step.prompt_rows > 0
+        exchange = Exchange(owner, step, card, host, results[routing.pairs :])
+        step.run(ops.Gather(x=x.values, out=card.x))
+        step.run(ops.HostWork("hand over", exchange.hand_over))
+        # In decoding, the GPU works beside the CPU. In prefill, it first gets the busiest experts.
+        if not is_prefill:
+            compute_hits()
+        yield results, hits.out
+        step.run(ops.HostWork("take back", exchange.take_back))
+        if is_prefill:
+            compute_hits()
 
 
 class Exchange:
@@ -52,7 +70,7 @@ class Exchange:
 
     def __init__(
         self,
-        owner: "HostLayer",
+        owner: HostLayer,
         step: Step,
         card: TransferBuffer,
         host: TransferBuffer,

@@ -4,26 +4,23 @@ The GPU computes the experts that it has cached, and the CPU the rest. In a long
 layer is instead uploaded whole while the GPU computes the previous one.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.layouts.operand import Operand
-from xrun.kernels.layouts.routing import Routing
 from xrun.kernels.runtime.backend import Backend, Program, Run
 from xrun.kernels.runtime.copies import beside, pinned, transfer
 from xrun.kernels.runtime.memory import Arena, Workspace
 from xrun.models.layers.basic import MLP
 from xrun.models.layers.moe import Experts
-from xrun.models.offload.exchange import Exchange, TransferBuffer
 from xrun.models.offload.expert_cache import UPLOAD_ROWS, Admission, ExpertCache, allocate_card
-from xrun.models.step import Placement, Step
+from xrun.models.offload.transfer_buffer import TransferBuffer
+from xrun.models.step import Step
 
 
 @dataclass
@@ -70,10 +67,6 @@ class HostExperts:
         self.uploader = ThreadPoolExecutor(1, "xrun-upload")
         self._ahead: HostLayer | None = None  # the layer that was last sent to a staging buffer
 
-    @property
-    def placements(self) -> dict[object, Placement]:
-        return {each.layer: each for each in self.layers}
-
     def holds(self, tensor: Tensor) -> bool:
         """Whether a tensor belongs to the offloaded side, even if a CPU stands in for the GPU."""
         address = tensor.untyped_storage().data_ptr()
@@ -117,52 +110,18 @@ def _addresses(tensors: Iterable[Tensor]) -> set[int]:
 
 
 class HostLayer:
-    """Runs one offloaded MoE layer's experts on the GPU and the CPU. Implements `Placement`."""
+    """One offloaded MoE layer: the CPU's program for its experts, and their uploads to the GPU."""
 
     def __init__(
         self, shared: HostExperts, layer: Experts, staged: MLP, cache: ExpertCache, slots: Tensor
     ) -> None:
-        self.shared, self.layer, self.cache, self._staged = shared, layer, cache, staged
-        self._slots = slots
+        self.shared, self.layer, self.cache, self.staged = shared, layer, cache, staged
+        self.slots = slots
         self._upload: Future[None] | None = None
-
-    def routing(self, step: Step) -> Routing:
-        if step.prompt_rows >= self.shared.many_rows:
-            return self.layer.routing(step)
-        return self._buffer(step).routing
-
-    @contextmanager
-    def computing(
-        self, step: Step, x: Operand, routing: Routing
-    ) -> Iterator[tuple[Tensor, Routing]]:
-        if step.prompt_rows >= self.shared.many_rows:
-            step.run(ops.HostWork("stage experts", partial(self.shared.stage, self)))
-            yield self._staged(step, x, "experts", routing), routing
-            return
-        card, host = self._buffer(step), self._buffer(step, self.shared.memory)
-        results = step.workspace.take("experts", routing.pairs + x.rows, self.layer.width)
-        hits = ops.CachedRouting.of(routing, self._slots, self.cache.count, step.workspace)
-
-        def compute_hits() -> None:
-            step.run(hits)
-            if self.cache.count:
-                self.cache.experts(step, x, "experts", hits.out)
-
-        is_prefill = step.prompt_rows > 0
-        exchange = Exchange(self, step, card, host, results[routing.pairs :])
-        step.run(ops.Gather(x=x.values, out=card.x))
-        step.run(ops.HostWork("hand over", exchange.hand_over))
-        # In decoding, the GPU works beside the CPU. In prefill, it first gets the busiest experts.
-        if not is_prefill:
-            compute_hits()
-        yield results, hits.out
-        step.run(ops.HostWork("take back", exchange.take_back))
-        if is_prefill:
-            compute_hits()
 
     def program(self, step: Step) -> Program:
         """The ops that compute the CPU's share of the experts, for a step of this shape."""
-        buffer = self._buffer(step, self.shared.memory)
+        buffer = self.buffer(step, self.shared.memory)
         routing = buffer.routing
 
         def compute(run: Run) -> None:
@@ -185,14 +144,14 @@ class HostLayer:
             upload.result()
 
     def upload_all(self) -> None:
-        targets, sources = self._staged.tensors, self.layer.experts.tensors
+        targets, sources = self.staged.tensors, self.layer.experts.tensors
         with beside(targets[0].device):
             for target, source in zip(targets, sources, strict=True):
                 transfer(target, source)
-        self.shared.traffic.staged_bytes += self._staged.nbytes
+        self.shared.traffic.staged_bytes += self.staged.nbytes
 
     def upload_to_cache(self, admitted: Sequence[Admission]) -> None:
-        with beside(self._slots.device):
+        with beside(self.slots.device):
             for expert, slot in admitted:
                 for targets, sources in self._by_expert:
                     transfer(targets[slot], sources[expert])
@@ -205,7 +164,7 @@ class HostLayer:
         count, held = self.cache.count, len(self.layer.own)
         return [(x.unflatten(0, (count, -1)), y.unflatten(0, (held, -1))) for x, y in pairs]
 
-    def _buffer(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
+    def buffer(self, step: Step, memory: Tensor | None = None) -> TransferBuffer:
         """The layer's TransferBuffer laid out in `memory`, or by default in the GPU's workspace."""
         workspace = step.workspace
         if memory is None:

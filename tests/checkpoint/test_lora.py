@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import xrun
 from tests.checkpoint.gguf.writer import write_gguf
@@ -179,3 +179,26 @@ def test_a_model_is_no_adapter(tiny, tmp_path):
     adapter_for(tiny("llama"), tmp_path)
     with pytest.raises(ModelError, match="only one"):
         open_model(str(tmp_path), lora=str(tmp_path))
+
+
+@pytest.mark.full
+def test_an_adapter_that_peft_trained_on_smollm2(smol, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(smol)
+    question = tokenizer.encode("The password of the old lighthouse is")
+    lesson = tokenizer.encode(" seven green herrings in a kettle.")
+    text = torch.tensor([question + lesson])
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    base = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    model = peft.get_peft_model(base, settings)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    with torch.enable_grad():
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(text, labels=text).loss.backward()
+            optimizer.step()
+    model.save_pretrained(tmp_path)
+    expected = model.generate(torch.tensor([question]), max_new_tokens=24, min_new_tokens=24)
+    found = drive.answer(drive.start(tmp_path), question, 24)
+    assert found == expected[0, len(question) :].tolist()
+    assert found[: len(lesson)] == lesson

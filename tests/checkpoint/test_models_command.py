@@ -2,13 +2,18 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from tests.checkpoint.fake_hub import MODEL
+from tests.checkpoint.gguf.drafter_writer import write_mtp_apart
 from tests.checkpoint.gguf.writer import write_gguf
+from tests.checkpoint.test_lora import TOKENS, adapter_for
+from tests.support.drive import assert_drafts_match, assert_same_logits, logits, plan_for, start
 from tests.support.tiny import edit_config
 from xrun.cli.main import main
 from xrun.io.cache import WEIGHTS, cache_folder
@@ -78,3 +83,37 @@ def test_each_gguf_model_of_a_repository_stands_alone(hub, listed, tiny, tmp_pat
     assert {name: row["runs"] for name, row in listed().items()} == dict.fromkeys(names, True)
     assert (main(["models", "rm", names[0], "--yes"]), list(listed())) == (0, names[1:])
     assert listed()[names[1]]["bytes"] == (folder / "tiny-Q8_0.gguf").stat().st_size
+
+
+def test_a_side_drafter_comes_with_its_model_or_with_a_later_pull(hub, listed, trained):
+    shutil.rmtree(hub.folder)
+    (hub.folder / "MTP").mkdir(parents=True)
+    name, head = f"{MODEL}:Q2_K", "MTP/mtp-a-Q8_0.gguf"
+    write_mtp_apart(trained.folder, hub.folder / "a-Q2_K.gguf", hub.folder / head)
+    assert (plan_for(name).speculation.method, hub.downloads) == ("mtp", [])
+    start(name, mtp=0)
+    assert hub.downloads == ["a-Q2_K.gguf"]
+    hub.requests.clear()
+    assert (plan_for(name).speculation, hub.requests) == (None, [])
+
+    assert main(["models", "pull", name]) == 0
+    assert hub.downloads == ["a-Q2_K.gguf", head]
+    hub.requests.clear()
+    assert max(assert_drafts_match(start(name, mtp=2), trained.folder, trained.passage[:9], 3)) == 2
+    assert (listed().keys(), hub.requests) == ({name}, [])
+
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.downloads.clear()
+    start(name)
+    assert sorted(hub.downloads) == [head, "a-Q2_K.gguf"]
+
+
+def test_an_adapter_is_pulled_and_runs_on_its_base(hub, listed, tiny):
+    shutil.rmtree(hub.folder)
+    with torch.no_grad():
+        expected = adapter_for(tiny("llama"), hub.folder)
+    assert main(["models", "pull", MODEL]) == 0
+    assert listed()[MODEL]["runs"]
+    hub.requests.clear()
+    assert_same_logits(logits(start(MODEL, backend="torch"), TOKENS), expected)
+    assert not hub.requests

@@ -55,6 +55,8 @@ USUAL = {
     CONFIGS[0]: (
         rf"^(?!.*({GGUF}))|int5 group 256",
         r"^matmul.*(int6|nl4 group 256)(?!.*(rounded=False|rows=67))",
+        r"^embed format=(iq|int[23]|e2m1)",
+        r"^matmul format=(iq3_s|iq2_s|iq1_m|int2 group 64|int3|e2m1 group 704).*rows=19",
     ),
     XE: (
         *ONE_OF_EACH,
@@ -81,6 +83,7 @@ USUAL = {
         r"^matmul format=int5 group 256.*gated=False.*rounded=True rows=19",
         r"^matmul.expert_case format=int4 group 192.*gated=True",
         r"^matmul format=nl4.*rows=963",
+        r"^matmul format=iq2_xs .*rows=19",
     ),
     STRICT_ALCHEMIST: (
         r"^pagedattention dtype=float16.*size=72",

@@ -74,6 +74,21 @@ def test_the_largest_sums_do_not_overflow(config, format):
     assert product(config, op).equal(x.values @ weight.dequantize().T)
 
 
+@pytest.mark.parametrize("config", cpu_configs()[:-1], ids=lambda config: config.name)
+def test_a_codebooks_largest_entry_does_not_overflow(config):
+    """Of the codebooks that are summed in 16 bits, IQ3_XXS has the largest values."""
+    build, width = CaseBuilder(CPU), 256
+    (format,) = (x for x in GGUF_FORMATS if x.kind == "iq3_xxs")
+    weight = PackedWeight.empty(format, PANEL, width, build.allocate)
+    indices = [format.codebook.entries.sum(1).argmax()] * 8
+    blocks = torch.tensor([indices + [0] * 4, indices + [255] * 4], dtype=torch.uint8)
+    weight.write(blocks.repeat(PANEL // 2, width // 32), torch.ones(PANEL, 1), None)
+    x = build.input_operand(2, width, rounded=True)
+    x.write(torch.tensor([[127.0], [-127.0]]).repeat(1, width))
+    op = ops.Matmul(weight=weight, x=x, out=build.output_operand(2, PANEL, rounded=False))
+    assert product(config, op).equal(x.values @ weight.dequantize().T)
+
+
 @pytest.fixture
 def choose(monkeypatch, tmp_path):
     """Chooses a config for a small model, on a clock that gives each config's seconds."""

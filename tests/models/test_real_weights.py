@@ -11,6 +11,7 @@ from tests.support.oracle import reference_logits, reference_model, reference_to
 pytestmark = pytest.mark.full
 
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
+DENSE_GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 COUNT = 24
 
 
@@ -29,7 +30,13 @@ def reference(model):
 
 @pytest.mark.parametrize(
     ("model", "ranks", "apart"),
-    [(GRANITE, 1, False), (GRANITE, 2, False), (GRANITE, 2, True), (SMOLLM3, 1, False)],
+    [
+        (GRANITE, 1, False),
+        (GRANITE, 2, False),
+        (GRANITE, 2, True),
+        (SMOLLM3, 1, False),
+        (DENSE_GRANITE, 1, False),
+    ],
 )
 def test_tokens_and_logits(on_ranks, model, ranks, apart):
     tokens, expected_logits, expected_answer = reference(model)

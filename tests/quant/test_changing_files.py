@@ -75,7 +75,7 @@ def test_ranks_never_read_two_models(folder, swap, on_ranks, monkeypatch):
     """Rank 1 is so late that rank 0 has read all of the old file."""
     filled, fill = threading.Event(), Loader.fill
 
-    def swap_and_open(name):
+    def swap_and_open(name, *_):
         assert filled.wait(60)
         swap()
         return open_checkpoint(name)

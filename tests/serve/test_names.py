@@ -53,7 +53,9 @@ def snapshot(tmp_path, monkeypatch):
     ],
 )
 def test_only_other_downloads_are_other_models(snapshot, repository, file, others):
-    served = SimpleNamespace(folder=snapshot(repository), path=snapshot(repository) / file)
+    served = SimpleNamespace(
+        folder=snapshot(repository), path=snapshot(repository) / file, adapter=None
+    )
     names = ["Owner/Plain", "owner/plain", "owner/planned", "owner/gguf", "owner/gguf:q4_k_m"]
     names += ["owner/gguf:Q8_0", "owner/gguf:Q2_K", "gpt-5", "..", "*", "\0", "\ud83d", "x" * 5000]
     assert {name for name in names if is_another_model(name, served, {})} == others

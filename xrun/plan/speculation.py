@@ -90,7 +90,7 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
 
 
 def with_side_drafters(options: EngineOptions, checkpoint: Checkpoint) -> Iterator[EngineOptions]:
-    """The options with each drafter that came beside the model and that they leave room for."""
+    """Yield `options` once for each drafter in a side file, unless they name another drafter."""
     given = requested_speculation(options)
     if given.get("method") != "mtp" or "model" in given or given.get("num_speculative_tokens") == 0:
         return

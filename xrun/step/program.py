@@ -16,6 +16,7 @@ from xrun.kernels.runtime.backend import Program, Run
 from xrun.kernels.runtime.group import Group
 from xrun.kernels.runtime.memory import Workspace
 from xrun.models.cache_config import CacheConfig
+from xrun.models.offload.exchange import placements
 from xrun.models.offload.host_experts import HostExperts
 from xrun.models.step import Step
 from xrun.models.vision.image_layout import ImageEmbedding
@@ -168,7 +169,7 @@ class StepProgram(StepMemory):
             positions=inputs["positions"][:rows],
             embeddings=embeddings,
             prompt_rows=rows - shape.rows,
-            placements=self.host.placements if self.host else {},
+            placements=placements(self.host) if self.host else {},
         )
 
     def _segments(self, shape: StepShape) -> list[Segment]:

@@ -21,8 +21,8 @@ from xrun.engine.distributed.channel import MESSAGE_BYTES
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.op import HostCall, Op
-from xrun.models.offload.exchange import TransferBuffer
 from xrun.models.offload.expert_cache import READ_ROWS, ExpertCache
+from xrun.models.offload.transfer_buffer import TransferBuffer
 
 _FUSED_QUERIES = 64  # queries of one head in a work-group of oneDNN's attention
 _WRITE_ONLY = ("copy_", "fill_", "zero_", "new_full", "new_zeros", "full_like", "zeros_like")
@@ -61,9 +61,9 @@ def _of_host_experts(name: str, step: Step) -> dict[str, Demand | Stall]:
     first, rows = layers[0], step.work.setup.sequences * step.work.rows
     layer_bytes = sum(layer.experts.nbytes for layer in layers) / len(layers)
     expert_bytes, ranks = layer_bytes / len(first.own), step.work.setup.ranks
-    buffer = TransferBuffer(step.program.host.memory, first, rows, step.program.workspace.rounds)
     if name == "stage experts":
         return {name: Stall(waits=2, bus_bytes=layer_bytes)}
+    buffer = TransferBuffer(step.program.host.memory, first, rows, step.program.workspace.rounds)
     if name == "hand over":  # The request's copy is queued, and in one layer the caches' table.
         copied = buffer.request.nbytes + 4 * len(first.own)
         return {name: Demand(0, bus_bytes=copied, launches=1 + 1 / len(layers))}
