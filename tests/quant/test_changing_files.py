@@ -75,9 +75,10 @@ def test_ranks_never_read_two_models(folder, swap, on_ranks, monkeypatch):
     """Rank 1 is so late that rank 0 has read all of the old file."""
     filled, fill = threading.Event(), Loader.fill
 
-    def swap_and_open(name, *_):
-        assert filled.wait(60)
-        swap()
+    def swap_and_open(name, *_, **__):
+        if threading.current_thread() is not threading.main_thread():
+            assert filled.wait(60)
+            swap()
         return open_checkpoint(name)
 
     monkeypatch.setattr(Loader, "fill", lambda *given: (fill(*given), filled.set()))

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,8 +20,20 @@ from xrun.checkpoint.safetensors_file import BadFileError, Header, TensorInfo, m
 from xrun.errors import ErrorText, ModelError, lack_of_memory
 from xrun.progress import Progress, silent
 
-if TYPE_CHECKING:
-    from xrun.checkpoint.lora import Adapter
+
+class WeightAdapter(Protocol):
+    """What changes a checkpoint's tensors as they are read. `lora.Adapter` implements it."""
+
+    files: "Checkpoint"
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]: ...
+
+    @property
+    def scales(self) -> list[tuple[str, float]]: ...
+
+    def merged(self, base: "Checkpoint", name: str, rows: slice) -> torch.Tensor: ...
+
 
 _CHANGED = ("changed after it was opened", "Load the model again once it is fully written.")
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 256, 1024
@@ -38,7 +50,7 @@ class Checkpoint(ABC):
     tensors: Mapping[str, TensorInfo]  # by transformers' tensor names
     stored: Mapping[str, TensorInfo]  # by the tensor names in the weight files
     is_adapter = False  # whether the files are a LoRA adapter's, whose settings `config` then holds
-    adapter: "Adapter | None" = None  # the LoRA adapter that the weight loader merges
+    adapter: WeightAdapter | None = None  # the LoRA adapter that the weight loader merges
     drafts_by: str | None = None  # for a GGUF file with only a drafter, its method: mtp or dflash
     no_vision = (  # the cause and the fix to report when a text-only model is given an image
         "it has no vision tower that xrun supports.\n"
