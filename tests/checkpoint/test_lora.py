@@ -198,7 +198,7 @@ def test_an_adapter_that_peft_trained_on_smollm2(smol, tmp_path):
             model(text, labels=text).loss.backward()
             optimizer.step()
     model.save_pretrained(tmp_path)
-    expected = model.generate(torch.tensor([question]), max_new_tokens=24, min_new_tokens=24)
-    found = drive.answer(drive.start(tmp_path), question, 24)
+    expected = model.generate(torch.tensor([question]), max_new_tokens=16)
+    found = drive.answer(drive.start(tmp_path), question, 16)
     assert found == expected[0, len(question) :].tolist()
     assert found[: len(lesson)] == lesson

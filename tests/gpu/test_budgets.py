@@ -8,6 +8,7 @@ import torch
 from benchmarks.xe import assembly, gguf_types
 from benchmarks.xe.demands.attention import keys_and_values
 from benchmarks.xe.demands.matmul import matmul_passes
+from tests.support.drive import full_but
 from xrun.kernels import ops
 from xrun.kernels.config import XE2
 from xrun.kernels.layouts.packed import Format
@@ -16,6 +17,7 @@ from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.runtime.toolchain import find_runtime
 from xrun.kernels.runtime.variants import choose
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
+from xrun.quant.formats.ggml import LAYOUTS
 
 pytestmark = pytest.mark.gpu_build
 
@@ -60,16 +62,15 @@ def test_instructions_for_64_bytes_of_weights(weight, rows, budget):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(x, marks=pytest.mark.full) if x in ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4") else x
-        for x in gguf_types.TYPES
-    ],
+    full_but(("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q2_K", "IQ3_XXS", "IQ2_S"), gguf_types.TYPES),
 )
 def test_ggufs_types_keep_the_budget_up_to_8_rows(name):
     loops = [each for demand in gguf_types.demands(name, "bmg-g21") for each in demand.passes]
     assert [each.loop.unit for each in loops] == ["dp4a", "dp4a", "dpas", "dpas"]
-    assert max(each.per_64_bytes for each in loops) < 73
-    assert min(each.in_flight for each in loops) >= 512
+    # A type of under 4 bits has the budget of a 4-bit type for as many weights.
+    share = min(LAYOUTS[name].format.bits / 4, 1)
+    assert max(each.per_64_bytes for each in loops) * share < 73
+    assert min(each.in_flight for each in loops) >= 512 * share
 
 
 @pytest.mark.parametrize("weight", FORMATS)
