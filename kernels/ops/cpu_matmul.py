@@ -8,8 +8,8 @@ from xrun.kernels.op import Work
 from xrun.kernels.ops.matmul_inputs import MatmulInputs
 from xrun.kernels.runtime.memory import Workspace
 
-# The words in a block of input, for each form of sycl/cpu_dots.hpp.
-_WORDS = {"Singles": 32, "Pairs": 16, "Quads": 8, "Narrow": 8, "Shorts": 16}
+# The words in a block of input, for each form of sycl/cpu_dots.hpp. Mixed has two of `starts`.
+_WORDS = {"Singles": 32, "Pairs": 16, "Quads": 8, "Narrow": 8, "Mixed": 10, "Shorts": 16}
 _GROUP_BYTES = 1 << 20  # the most input bytes of a work-group, so that they stay in a cache
 _GROUP_ROWS = 256  # kMostRows in sycl/cpu_matmul.cpp
 
@@ -25,7 +25,9 @@ def form_of(op: MatmulInputs, config: KernelConfig) -> str:
         return "Quads"
     if config.simd != "avx2" or format.value_bits == 8:
         return "Shorts"
-    return "Narrow" if format.value_bits <= 6 else "Quads"
+    if format.value_bits <= 6:
+        return "Narrow"
+    return "Mixed" if format.codebook and format.subblock == 16 else "Quads"
 
 
 def cpu_matmul(op: MatmulInputs, config: KernelConfig, workspace: Workspace) -> Work:

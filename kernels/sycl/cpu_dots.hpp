@@ -6,6 +6,7 @@
 //   Pairs    two bfloat16        vdpbf16ps
 //   Quads    four bytes          vpdpbusd; or vpmaddubsw and vpmaddwd, for codes of up to 7 bits
 //   Narrow   four bytes          vpmaddubsw, with sums of 16 bits; for codes of up to 6 bits
+//   Mixed    four bytes          Narrow for three words, and Quads for each fourth; for IQ2's codes
 //   Shorts   two 16-bit integers vpmaddwd; for 8-bit codes without vpdpbusd, since vpmaddubsw would saturate
 //
 // The asm is volatile, which keeps the instructions in order, and so keeps the sums in registers.
@@ -83,8 +84,16 @@ struct Narrow {
   INLINE static Words add(Words sums, Words weights, Words x) {
     return by_halves([](Half sums, Half more) { return vpaddw(sums, more); }, sums, product(weights, x));
   }
-  INLINE static Floats result(Words sums) {
-    return Quads::result(by_halves([](Half sums) { return vpmaddwd(sums, Half(0x00010001)); }, sums));
+  INLINE static Words widened(Words sums) {
+    return by_halves([](Half sums) { return vpmaddwd(sums, Half(0x00010001)); }, sums);
+  }
+  INLINE static Floats result(Words sums) { return Quads::result(widened(sums)); }
+};
+
+// IQ2's values lie within ±43, so three words fit in sums of 16 bits: 6 × 43 × 127.
+struct Mixed : Quads {
+  INLINE static Words add(int word, Words sums, Words weights, Words x) {
+    return word < 3 ? Narrow::add(sums, weights, x) : Quads::add(Narrow::widened(sums), weights, x);
   }
 };
 
@@ -115,6 +124,10 @@ struct InputBlock {
   // For each run of columns that shares a weight's scale: the sum of the input, and that times -kCentre.
   float sums[kHalves];
   uint32_t corrections[kHalves];  // With kWraps, the two 16-bit sums to start from. Otherwise a float, added at the end.
+};
+template <>
+struct InputBlock<Mixed, 2> : InputBlock<Quads, 2> {
+  uint32_t starts[2];  // The 16-bit sums to start from. `corrections` then covers only each fourth word.
 };
 template <int kHalves>
 struct InputBlock<Singles, kHalves> { uint32_t words[Singles::kSteps]; };

@@ -136,7 +136,8 @@ INLINE void add_block(const Weights& weights, const Input* const* rows, int64_t 
             const int at = piece * kPieceSteps + step;
             const Input& x = rows[row][block];
             Words& sum = sums[row][tile];
-            if (at > half * kSteps / kHalves) sum = F::add(sum, words[tile][step], x.words[at]);
+            if constexpr (kSame<F, Mixed>) sum = F::add(at % 4, at % 4 ? sum : Words(x.starts[half]), words[tile][step], x.words[at]);
+            else if (at > half * kSteps / kHalves) sum = F::add(sum, words[tile][step], x.words[at]);
             else if constexpr (kWraps<F, kCentre>) sum = F::add(x.corrections[half], words[tile][step], x.words[at]);
             else if constexpr (kSame<F, Narrow> || kSame<F, Quads>) sum = F::product(words[tile][step], x.words[at]);
             else sum = F::add(0u, words[tile][step], x.words[at]);

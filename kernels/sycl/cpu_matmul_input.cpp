@@ -27,8 +27,16 @@ INLINE void pack(const Operand& x, int64_t first, Out& out) {
       constexpr int kAdded = 128 * kLanes / kHalves;
       const int low = int(fields & 0xffff) - kAdded, high = int(fields >> 16) - kAdded;
       out.sums[half] = (low + high) * out.scale;
-      if constexpr (kWraps<Form, kCentre>) out.corrections[half] = uint16_t(-kCentre * low) | uint32_t(-kCentre * high) << 16;
-      else out.corrections[half] = __builtin_bit_cast(uint32_t, -kCentre * out.sums[half]);
+      const auto start = [](int low, int high) { return uint16_t(-kCentre * low) | uint32_t(-kCentre * high) << 16; };
+      if constexpr (kSame<Form, Mixed>) {
+        const int last_low = int(four.w & 0xffff) - 256, last_high = int(four.w >> 16) - 256;
+        out.starts[half] = start(low - last_low, high - last_high);
+        out.corrections[half] = __builtin_bit_cast(uint32_t, -kCentre * (last_low + last_high) * out.scale);
+      } else if constexpr (kWraps<Form, kCentre>) {
+        out.corrections[half] = start(low, high);
+      } else {
+        out.corrections[half] = __builtin_bit_cast(uint32_t, -kCentre * out.sums[half]);
+      }
     }
   }
 }

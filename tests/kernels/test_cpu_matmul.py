@@ -75,14 +75,17 @@ def test_the_largest_sums_do_not_overflow(config, format):
 
 
 @pytest.mark.parametrize("config", cpu_configs()[:-1], ids=lambda config: config.name)
-def test_a_codebooks_largest_entry_does_not_overflow(config):
-    """Of the codebooks that are summed in 16 bits, IQ3_XXS has the largest values."""
+@pytest.mark.parametrize(("kind", "largest"), [("iq3_xxs", 31), ("iq2_xs", 43)])
+def test_a_codebooks_largest_entry_does_not_overflow(config, kind, largest):
     build, width = CaseBuilder(CPU), 256
-    (format,) = (x for x in GGUF_FORMATS if x.kind == "iq3_xxs")
-    weight = PackedWeight.empty(format, PANEL, width, build.allocate)
-    indices = [format.codebook.entries.sum(1).argmax()] * 8
-    blocks = torch.tensor([indices + [0] * 4, indices + [255] * 4], dtype=torch.uint8)
-    weight.write(blocks.repeat(PANEL // 2, width // 32), torch.ones(PANEL, 1), None)
+    (format,) = (x for x in GGUF_FORMATS if x.kind == kind)
+    weight, book = PackedWeight.empty(format, PANEL, width, build.allocate), format.codebook
+    assert book.entries.max() == largest
+    # The sign word's top nibble has IQ2's ninth index bits, which its largest entry needs.
+    indices = [book.entries.sum(1).argmax() % 256] * book.indices
+    blocks = torch.tensor([[*indices, 0, 0, 0, 0xF0], indices + [255] * 4], dtype=torch.uint8)
+    tails = torch.zeros(PANEL, width // 32, dtype=torch.uint8)
+    weight.write(blocks.repeat(PANEL // 2, width // 32), torch.ones(PANEL, 1), tails)
     x = build.input_operand(2, width, rounded=True)
     x.write(torch.tensor([[127.0], [-127.0]]).repeat(1, width))
     op = ops.Matmul(weight=weight, x=x, out=build.output_operand(2, PANEL, rounded=False))
