@@ -1,9 +1,10 @@
 """Opens a checkpoint, and builds its model with its family's class."""
 
+import os
 import reprlib
 from pkgutil import resolve_name
 
-from xrun.checkpoint import Checkpoint, open_checkpoint
+from xrun.checkpoint import HUB_ID, Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
 from xrun.checkpoint.gguf.metadata import Metadata
 from xrun.checkpoint.lora import Adapter
@@ -27,10 +28,7 @@ def open_model(
     `lora` names an adapter to merge. So may `model`, and the adapter then names its base model.
     """
     checkpoint = open_checkpoint(model, revision, progress)
-    adapter = open_checkpoint(lora, None, progress) if lora else None
-    if adapter and not adapter.is_adapter:
-        template = "{name} is a whole model. {--lora} takes a folder with only a peft adapter."
-        raise ModelError(ErrorText(template, name=adapter.name))
+    adapter = _open_adapter(lora, progress) if lora else None
     if checkpoint.is_adapter and not adapter:
         adapter, checkpoint = checkpoint, _base_of(checkpoint, progress)
     if checkpoint.is_adapter:
@@ -44,6 +42,20 @@ def open_model(
 
 def open_requested(options: EngineOptions, progress: Progress = silent) -> Checkpoint:
     return open_model(options.model, options.revision, progress, options.lora)
+
+
+def _open_adapter(name: str, progress: Progress) -> Checkpoint:
+    path = os.path.expanduser(name)  # noqa: PTH111  Path's methods raise on an odd name.
+    if os.path.isfile(path):  # noqa: PTH113
+        problem = "is a file"
+    elif not (os.path.isdir(path) or HUB_ID.fullmatch(name)):  # noqa: PTH112
+        problem = "was not found"
+    elif (adapter := open_checkpoint(name, None, progress)).is_adapter:
+        return adapter
+    else:
+        problem = "is a whole model"
+    template = "{name} {problem}. {--lora} takes a peft adapter's folder or hub id."
+    raise ModelError(ErrorText(template, name=name, problem=problem))
 
 
 def _base_of(adapter: Checkpoint, progress: Progress) -> Checkpoint:

@@ -32,7 +32,8 @@ class FlintDecoder(Decoder):
     attention = AttentionSpec(qk_norms=QK_NORMS, sinks="sinks")
 
     def __init__(self, config: Config, loader: Loader) -> None:
-        # The makers' own config has these keys. transformers takes their usual values for granted.
+        # transformers ignores router_expert_bias and no_rope_layer_indices. Other values than the
+        # released ones would give wrong text.
         if config.get("router_expert_bias"):
             raise config.unsupported("a router with a bias for each expert")
         full = [number for number in range(config.layers) if not config.window_of(number)]

@@ -30,7 +30,7 @@ class _Offloaded:
 
     def routing(self, step: Step) -> Routing:
         owner = self._owner
-        if step.prompt_rows >= owner.shared.many_rows:
+        if step.prompt_rows >= owner.shared.staging_rows:
             return owner.layer.routing(step)
         return owner.buffer(step).routing
 
@@ -39,7 +39,7 @@ class _Offloaded:
         self, step: Step, x: Operand, routing: Routing
     ) -> Iterator[tuple[Tensor, Routing]]:
         owner = self._owner
-        if step.prompt_rows >= owner.shared.many_rows:
+        if step.prompt_rows >= owner.shared.staging_rows:
             step.run(ops.HostWork("stage experts", partial(owner.shared.stage, owner)))
             yield owner.staged(step, x, "experts", routing), routing
             return
@@ -79,6 +79,7 @@ class Exchange:
         self._owner, self._step, self._card, self._host, self._sums = owner, step, card, host, sums
         self._recording: Callable[[], object] | None = None
         self._uses = 0
+        self._arrival: Callable[[], None]  # waits for the copy that `hand_over` queued
 
     def hand_over(self) -> None:
         """Queue the copy to the host behind the GPU's work, without waiting for either."""

@@ -109,7 +109,7 @@ class ExpertCache:
         )
 
     def admit_busiest(self, rows: Rows) -> list[Admission]:
-        """Choose the experts with the most rows, as many as go up while the CPU does the rest."""
+        """Choose as many of the busiest experts as can be uploaded while the CPU does the rest."""
         costs = {expert: max(count, READ_ROWS) for expert, count in rows.items()}
         misses = sorted(rows.keys() - self.slots.keys(), key=lambda expert: (-rows[expert], expert))
         idlest = iter(sorted(self.slots, key=lambda expert: rows.get(expert, 0)))

@@ -53,8 +53,8 @@ class HostExperts:
         of a step. `workspace` is in host memory."""
         self.workspace, self.traffic, first = workspace, Traffic(), layers[0]
         # From so many prefill rows, the CPU would take longer than uploading every expert.
-        self.many_rows = UPLOAD_ROWS * first.count // first.choices
-        size = TransferBuffer.size(first, decoding + self.many_rows, workspace.rounds)
+        self.staging_rows = UPLOAD_ROWS * first.count // first.choices
+        size = TransferBuffer.size(first, decoding + self.staging_rows, workspace.rounds)
         self.memory = pinned((size,), torch.uint8, arena.device, workspace.device)
         on_card = allocate_card([(x.experts, len(x.own)) for x in layers], cached, arena)
         # For each layer, each expert's slot in the cache or -1: on the GPU, and the host's copy.

@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import xrun
@@ -14,9 +15,12 @@ from tests.support import drive
 from tests.support.exports import compressed
 from tests.support.oracle import reference_logits
 from tests.support.tiny import write_tokenizer
+from xrun.cli.eval import apply_changes
 from xrun.cli.main import main
 from xrun.errors import ModelError
 from xrun.models.families import open_model
+from xrun.options import EngineOptions
+from xrun.serve.staleness import options_key
 
 TOKENS = drive.prompt(24)
 TIED = {"tie_word_embeddings": True}
@@ -115,9 +119,14 @@ def test_a_batch_does_not_resume_with_another_adapter(tiny, tmp_path, capsys):
     assert len(out.read_text().splitlines()) == 2
 
 
-def test_its_own_tokenizer_brings_its_chat_template(tiny, tmp_path):
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_it_brings_its_chat_template(tiny, tmp_path, has_vocabulary):
     adapter_for(tiny("llama"), tmp_path)
-    write_tokenizer(tmp_path)
+    if has_vocabulary:
+        write_tokenizer(tmp_path)
+        (tmp_path / "chat_template.jinja").unlink()
+    base, adapted = (xrun.load(x, backend="torch") for x in (tiny("llama"), tmp_path))
+    assert adapted.encode("blue") == base.encode("blue")
     (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[-1].content }} A:")
     llm = xrun.load(tmp_path, backend="torch")
     assert llm.tokenizer.spell(llm.encode("blue")) == "Q: blue A:"
@@ -143,6 +152,8 @@ def test_a_quantized_base_is_refused_with_the_options_that_work(tiny, tmp_path, 
     [
         ({"peft_type": "IA3"}, "uses 'IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"init_lora_weights": "astra"}, "astra"),
+        ({"task_type": "SEQ_CLS"}, "trained for SEQ_CLS"),
         ({"alora_invocation_tokens": [1]}, "activated LoRA"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"lora_alpha": None}, "no valid lora_alpha"),
@@ -171,6 +182,30 @@ def test_another_models_adapter_is_refused(tiny, tmp_path, changes, cause):
     adapter_for(tiny("llama", tie_word_embeddings=False), tmp_path, modules_to_save=["lm_head"])
     with pytest.raises(ModelError, match=cause):
         open_model(str(tiny("llama", tie_word_embeddings=False, **changes)), lora=str(tmp_path))
+
+
+def test_a_compiled_models_names_are_understood(tiny, tmp_path):
+    expected = adapter_for(tiny("llama"), tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    tensors = {f"_orig_mod.{name}": x for name, x in load_file(file).items()}
+    file.unlink()
+    save_file({name.replace(".weight", ".default.weight"): x for name, x in tensors.items()}, file)
+    drive.assert_same_logits(drive.logits(drive.start(tmp_path, backend="torch"), TOKENS), expected)
+
+
+def test_a_kept_model_is_known_by_its_adapters_real_path(tmp_path, monkeypatch):
+    keys = set()
+    for folder in (tmp_path / "one", tmp_path / "two"):
+        (folder / "adapter").mkdir(parents=True)
+        monkeypatch.chdir(folder)
+        keys |= {options_key(EngineOptions(lora=x)) for x in ("adapter", str(folder / "adapter"))}
+    assert len(keys) == 2
+
+
+def test_evals_other_model_has_no_adapter():
+    options = EngineOptions(model="owner/base", lora="owner/one")
+    assert apply_changes(options, "model=owner/base").lora is None
+    assert apply_changes(options, "lora=owner/two").lora == "owner/two"
 
 
 def test_a_model_is_no_adapter(tiny, tmp_path):

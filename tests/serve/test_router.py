@@ -405,6 +405,12 @@ def test_a_preset_is_the_default_model_only_if_all_their_options_are_equal():
     assert [x for x in saved.presets if _is_served(x, default, spec_of)] == ["pirate", "same"]
 
 
+def test_the_routers_adapter_is_only_its_default_models():
+    saved = saved_with(plain={"model": "owner/m"}, own={"model": "owner/m", "lora": "owner/a"})
+    spec_of = partial(_spec_of, saved, spec_with({}, lora="owner/b"), {"lora"})
+    assert [spec_of(x).engine.lora for x in ("plain", "own", "owner/m")] == [None, "owner/a", None]
+
+
 def test_a_presets_empty_key_is_refused():
     with pytest.raises(UsageError, match="api-key is empty"):
         _preset_keys(saved_with(a={"model": "owner/m", "api_key": " "}))

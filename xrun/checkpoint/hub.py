@@ -208,12 +208,17 @@ def _open(name: str, revision: str | None, progress: Progress) -> _OnHub:
             if _listing(name, folder):
                 return _open_snapshot(name, folder, progress)
             # Older versions of huggingface_hub cached no file listing, so files may be missing.
-            if any((folder / file).is_file() for file in layout.VOCABULARIES):
+            if any(
+                (folder / file).is_file() for file in (*layout.VOCABULARIES, layout.ADAPTER_CONFIG)
+            ):
                 with suppress(ModelError):
                     return HubCheckpoint(name, folder, progress)
         # Stay on a commit that is partly cached: a newer one could mean fetching every weight.
-        config = hub.try_to_load_from_cache(name, layout.CONFIG, revision=revision)
-        commit = Path(config).parent.name if isinstance(config, str) else revision
+        configs = (
+            hub.try_to_load_from_cache(name, file, revision=revision)
+            for file in (layout.CONFIG, layout.ADAPTER_CONFIG)
+        )
+        commit = next((Path(x).parent.name for x in configs if isinstance(x, str)), revision)
         return _open_snapshot(name, _snapshot(name, files, commit), progress)
 
 

@@ -79,6 +79,11 @@ def is_adapter(files: Collection[str]) -> bool:
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
     """Raise an error that names the format, for part of an adapter, GGUF files or pickles."""
+    if "adapter_model.bin" in files and ADAPTER_WEIGHTS not in files:
+        raise ModelError(
+            f"{name} is a LoRA adapter in a pickle (adapter_model.bin), which can run code.\n"
+            "Save it again with peft's save_pretrained(..., safe_serialization=True)."
+        )
     if adapter_file(files):
         raise ModelError(
             f"{name} is a LoRA adapter, and lacks {ADAPTER_CONFIG} or {ADAPTER_WEIGHTS}.\n"

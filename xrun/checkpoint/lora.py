@@ -12,20 +12,23 @@ from xrun.checkpoint.base import Checkpoint
 from xrun.checkpoint.safetensors_file import TensorInfo
 from xrun.errors import ErrorText, ModelError
 
-# Settings of adapter_config.json that change more than `merged` computes, by their usual names.
+# Unsupported settings of adapter_config.json, and what an error calls each.
 _OTHER_KINDS = {
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow",
     "kasa_config": "KaSA",
     "layer_replication": "replicated layers",
     "lora_bias": "lora_bias",
+    "monteclora_config": "MonteCLoRA",
     "target_parameters": "LoRA on stacked experts (target_parameters)",
     "trainable_token_indices": "trainable tokens",
     "use_bdlora": "BD-LoRA",
     "use_qalora": "QA-LoRA",
 }
-# These initializations subtract the adapter's first state from the base model's weights.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The initializations that leave the base model as it is. Others, such as PiSSA, rewrite it.
+_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# torch.compile's wrapper, and the adapter's own name, which peft removes when it saves.
+_EXTRA_PARTS = re.compile(r"_orig_mod\.|\.default(?=\.|$)|\.base_layer(?=\.)")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # transformers nests a text model in several ways, and not alike in memory and on disk.
 _NESTING = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
@@ -40,7 +43,8 @@ class _Change:
     base: str  # the base model's tensor
     saved: str | None = None  # a whole tensor in its place, as from modules_to_save
     factors: dict[str, str] = field(default_factory=dict)  # by _FACTOR's second group
-    scale: float = 1.0
+    alpha: float = 1.0
+    scale: float = 1.0  # alpha over the rank, or over its square root in rsLoRA
 
 
 class Adapter:
@@ -50,10 +54,10 @@ class Adapter:
         self._refuse_other_kinds()
         self._changes: dict[str, _Change] = {}
         names = {_NESTING.sub("", name, 1): name for name in base.tensors}
-        # peft adapts a tied embedding and head apart, so the head gets a tensor of its own.
+        # peft adapts a tied embedding and head separately, so the head gets a tensor of its own.
         is_tied = _HEAD not in names and _EMBEDDING in names
         for own in files.tensors:
-            path = own.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            path = _EXTRA_PARTS.sub("", own).removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(path)
             name = _NESTING.sub("", f"{factor[1]}.weight" if factor else path, 1)
             if is_tied and name in (_EMBEDDING, _HEAD):
@@ -64,11 +68,11 @@ class Adapter:
             change = self._changes.setdefault(name, _Change(name))
             if factor:
                 change.factors[factor[2]] = own
-                change.scale = self._alpha(factor[1])
+                change.alpha = self._alpha(factor[1])
             else:
                 change.saved = own
         if not self._changes:
-            raise self._mismatch("it has no tensors")
+            raise self._mismatch("it has no tensors", "Save it again, from the trained model.")
         for change in self._changes.values():
             self._check(change)
 
@@ -80,7 +84,7 @@ class Adapter:
 
     @property
     def scales(self) -> list[tuple[str, float]]:
-        """All that the adapter's settings do to the weights."""
+        """Each changed tensor's alpha over its rank, for digests."""
         return sorted((name, change.scale) for name, change in self._changes.items())
 
     def merged(self, base: Checkpoint, name: str, rows: slice) -> Tensor:
@@ -101,10 +105,17 @@ class Adapter:
     def _refuse_other_kinds(self) -> None:
         config = self.files.config
         kinds = [kind for key, kind in _OTHER_KINDS.items() if config.get(key)]
+        if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+            raise ModelError(
+                f"The adapter {self.files.name} was trained for {config['task_type']}, and xrun "
+                "only generates text.\nUse an adapter whose task_type is CAUSAL_LM."
+            )
         if config.get("peft_type", "LORA") != "LORA":
             kinds.insert(0, repr(config["peft_type"])[:40])
-        if str(config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        if str(config.get("init_lora_weights", True)).lower() not in _KEEP_THE_BASE:
             kinds.append(f"a base model that {config['init_lora_weights']!r:.40} has changed")
+        if config.get("use_dora") and any("lora_embedding" in x for x in self.files.tensors):
+            kinds.append("DoRA on an embedding")
         if kinds:
             raise ModelError(
                 f"The adapter {self.files.name} uses {kinds[0]}, which xrun does not implement.\n"
@@ -127,7 +138,7 @@ class Adapter:
         return alpha
 
     def _check(self, change: _Change) -> None:
-        """Check a change's shapes, and divide its alpha by its rank."""
+        """Check a change's shapes, and set its scale."""
         info, own = self._infos[change.base], self.files.tensors
         module = change.base.removesuffix(".weight")
         # Quantized weights are stored as integers or as FP8.
@@ -149,7 +160,8 @@ class Adapter:
         if not rank or len(columns) != 1 or shapes not in allowed:
             found = ", ".join(f"lora_{role} {list(shape)}" for role, shape in shapes.items())
             raise self._mismatch(f"{module} is {list(info.shape)}, and it has {found}")
-        change.scale /= math.sqrt(rank) if self.files.config.get("use_rslora") else rank
+        divisor = math.sqrt(rank) if self.files.config.get("use_rslora") else rank
+        change.scale = change.alpha / divisor
 
     def _mismatch(self, problem: str, fix: str = "") -> ModelError:
         if any(name.endswith((".qweight", ".weight_packed")) for name in self._infos):

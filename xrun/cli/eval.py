@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 WINDOW = 512
 _CHANGEABLE = (
-    *("model", "revision", "dtype", "quantization", "group-size", "head-dtype"),
+    *("model", "revision", "lora", "dtype", "quantization", "group-size", "head-dtype"),
     *("kv-cache-dtype", "device", "backend"),
 )
 _DEFAULT_WEIGHTS = {"quantization": "auto", "group_size": None, "head_dtype": "auto"}
@@ -143,11 +143,11 @@ def apply_changes(options: EngineOptions, changes: str) -> EngineOptions:
         else:
             setting = declared(EngineOptions)[name.replace("-", "_")]
             values[setting.name] = parse_value(setting, value)
-    # Changing the model resets the revision and quantization options, and changing the quantization
-    # resets the group size, unless `changes` sets them too.
+    # Changing the model resets the revision, adapter and quantization options, and changing the
+    # quantization resets the group size, unless `changes` sets them too.
     if "model" in values:
         values["model"] = model_of(values["model"])
-        values = _DEFAULT_WEIGHTS | {"revision": None} | values
+        values = _DEFAULT_WEIGHTS | {"revision": None, "lora": None} | values
     if "quantization" in values:
         values = {"group_size": None} | values
     return replace(options, **values)

@@ -169,7 +169,8 @@ def _drafts(plan: "Plan") -> str:
     count = f"{counted(plan.drafts, 'draft token')} in each step"
     facts = [speculation.method, f"up to {count}" if speculation.adaptive else count]
     if speculation.model:
-        weights = "" if speculation.quantization == "none" else f" in {speculation.quantization}"
+        is_stored = speculation.quantization in ("none", "auto")
+        weights = "" if is_stored else f" in {speculation.quantization}"
         facts.append(f"from {speculation.model} ({format_size(plan.drafter_bytes)}{weights})")
     if plan.policy.int4_mtp:
         facts.append("with int4 weights unless stored quantized")

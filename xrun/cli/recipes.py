@@ -30,7 +30,7 @@ IGNORED_VALUES = """
 --safetensors-load-strategy --uvicorn-log-level --chat-template-content-format --max-log-len
 """
 
-_LORA = Refusal("xrun merges one LoRA adapter at load. Give it as --lora.")
+_LORA = Refusal("xrun merges one LoRA adapter at load, with --lora. xrun quantize takes none.")
 _POOLING = "xrun only generates text, and serves no embeddings, scores or classes."
 _CONFIG = Refusal("Make that change in a copy of the model's config.json.")
 REFUSED = {

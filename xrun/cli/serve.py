@@ -47,7 +47,7 @@ _DEFAULTS = (
 )
 # Checkpoint-specific options. On the router's command line they apply only to the default model.
 _OF_ONE_MODEL = {
-    *("model", "revision", "chat_template", "quantization", "group_size", "head_dtype"),
+    *("model", "revision", "lora", "chat_template", "quantization", "group_size", "head_dtype"),
     *("mtp", "draft", "speculative_config", "n_cpu_moe", "moe_cache_mib"),
     *("vision", "xdrope_layout", "tool_call_parser"),
 }

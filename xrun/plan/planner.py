@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
@@ -39,20 +40,25 @@ _LEAN_CHUNK = 512
 def make_plan(options: EngineOptions, checkpoint: Checkpoint, card: str | None = None) -> Plan:
     """Plan a run on this machine's devices, or on the GPU model that `card` names."""
     options = settle_options(options, checkpoint)
-    notes = []
+    is_asked, notes = speculation.is_asked_for(options), []
+    plain = cache(partial(_plan, options, checkpoint, card))
     for drafted in speculation.with_side_drafters(options, checkpoint):
         name = (drafted.speculative_config or {})["model"]
         try:
             plan = _plan(drafted, checkpoint, card)
         except ModelError as error:
-            if options.mtp:
+            if is_asked:
                 raise
             notes.append(f"The drafter {name} is not used: {first_line(error.render({}))}")
-        else:
-            notes.append(f"Drafts come from {name}. --mtp 0 turns them off.")
-            break
+            continue
+        is_short = not (is_asked or options.max_model_len) and plan.max_model_len < _SHORT_CONTEXT
+        if is_short and plain().max_model_len > plan.max_model_len:
+            notes.append(f"The drafter {name} is not used, since it would shorten the context.")
+            continue
+        notes.append(f"Drafts come from {name}. --mtp 0 turns them off.")
+        break
     else:
-        plan = _plan(options, checkpoint, card)
+        plan = plain()
     return replace(plan, notes=(*notes, *plan.notes))
 
 
@@ -218,7 +224,7 @@ class _Planner:
     def _settle_drafter(self, given: set[str]) -> None:
         options, settled = self.options, self.speculation
         if self.policy.mtp and self.model.mtp is None:
-            if options.mtp or options.draft or options.speculative_config is not None:
+            if speculation.is_asked_for(options):
                 template = (
                     "{name} has no MTP head.\n"
                     "Leave the option out, or draft from the text with {--draft} ngram."

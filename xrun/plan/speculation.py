@@ -89,15 +89,19 @@ def requested_speculation(options: EngineOptions) -> dict[str, Any]:
     return given
 
 
+def is_asked_for(options: EngineOptions) -> bool:
+    """Whether the user asked for drafts, so that a drafter that cannot be used is an error."""
+    return bool(options.mtp or options.draft or options.speculative_config is not None)
+
+
 def with_side_drafters(options: EngineOptions, checkpoint: Checkpoint) -> Iterator[EngineOptions]:
     """Yield `options` once for each drafter in a side file, unless they name another drafter."""
     given = requested_speculation(options)
     if given.get("method") != "mtp" or "model" in given or given.get("num_speculative_tokens") == 0:
         return
-    wants_mtp = options.mtp or options.draft or options.speculative_config is not None
     has_head = any(name.startswith("mtp.") for name in checkpoint.tensors)
     for method, source in checkpoint.side_drafters().items():
-        if not (has_head if method == "mtp" else wants_mtp):
+        if not (has_head if method == "mtp" else is_asked_for(options)):
             config = given | source | {"method": method}
             yield replace(options, mtp=None, draft=None, speculative_config=config)
 

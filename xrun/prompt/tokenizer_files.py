@@ -30,10 +30,19 @@ _TIKTOKEN_LINES = re.compile(rb"(?:[A-Za-z0-9+/=]+ \d+\s*)++")
 
 
 def load_tokenizer(source: Path | Checkpoint, name: str) -> Converted:
-    # An adapter that was saved with a tokenizer was trained with that one's chat template.
-    adapter = None if isinstance(source, Path) else source.adapter
-    if adapter and (adapter.files.folder / layout.TOKENIZER).is_file():
-        source = adapter.files
+    if isinstance(source, Path) or not source.adapter:
+        return _load(source, name)
+    # An adapter was trained with the vocabulary and the chat template that were saved with it.
+    files = source.adapter.files
+    if not any((files.folder / file).is_file() for file in layout.VOCABULARIES):
+        base = _load(source, name)
+        template = _template_in(files.folder, files.name)
+        return base._replace(chat_template=template or base.chat_template)
+    own = _load(files, files.name)
+    return own._replace(chat_template=own.chat_template or _load(source, name).chat_template)
+
+
+def _load(source: Path | Checkpoint, name: str) -> Converted:
     if isinstance(source, GgufCheckpoint):
         from xrun.prompt.gguf_tokenizer import converted
 

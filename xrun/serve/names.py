@@ -34,8 +34,8 @@ def is_another_model(name: str, served: "Checkpoint", presets: Mapping[str, bool
     """
     if name in presets:
         return not presets[name]
-    if served.adapter and not is_another_model(name, served.adapter.files, presets):
-        return False
+    if served.adapter:  # With an adapter merged, the base model is another model.
+        served = served.adapter.files
     found = downloads_named(name)
     own = served.folder.resolve() / served.path.relative_to(served.folder)
     # Without a :QUANT suffix, a repository's name matches any of its models and revisions.
@@ -163,6 +163,10 @@ def _is_supported(weights: Path) -> bool:
             size, descriptor = weights.stat().st_size, file.fileno()
             found = read_architecture(lambda at, length: os.pread(descriptor, length, at), size)
             return str(found) in gguf_families()
+    elif weights.name == "adapter_model.safetensors":
+        with suppress(OSError, ValueError, RecursionError, AttributeError):
+            config = json.loads(weights.with_name("adapter_config.json").read_bytes())
+            return bool(downloads_named(str(config.get("base_model_name_or_path"))))
     elif weights.suffix == ".safetensors":
         with suppress(OSError, ValueError, RecursionError):
             config = json.loads(weights.with_name("config.json").read_bytes())

@@ -55,7 +55,11 @@ def options_key(options: EngineOptions) -> str:
     speculation = dict(options.speculative_config or {})
     drafter = options.draft or speculation.get("model")
     speculation["model"] = full_name(drafter) if isinstance(drafter, str) else None
-    resolved = {"model": full_name(options.model), "speculative_config": speculation}
+    resolved: dict[str, object] = {
+        "model": full_name(options.model),
+        "speculative_config": speculation,
+    }
+    resolved["lora"] = full_name(options.lora) if options.lora else None
     return _digest(vars(options) | resolved | {"vision": None, "draft": None})
 
 
@@ -79,6 +83,7 @@ def file_patterns(checkpoint: "Checkpoint") -> list[str]:
     folder, files = checkpoint.folder.absolute(), [*SMALL_FILES, "*.safetensors"]
     if checkpoint.path != checkpoint.folder:  # A GGUF file shares its folder with other models.
         files = [*map(glob.escape, parts_of(str(checkpoint.path.relative_to(checkpoint.folder))))]
+        files += ["mtp[-_]*.gguf", "dflash*.gguf", "MTP/*.gguf"]  # drafters that it would pick up
     patterns = [f"{glob.escape(str(folder))}/{each}" for each in files]
     # Also watch a hub model's refs, since a new download points a branch at another snapshot.
     if not is_local(checkpoint.name):

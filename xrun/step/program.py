@@ -67,8 +67,9 @@ class StepProgram(StepMemory):
         ]
         if self._has_gemm:  # The GEMM's kernels and rivals depend on its rows.
             shapes += [StepShape(0, 0, (Chunk(min(x, chunk)),)) for x in (SHORT_ROWS, MANY_ROWS)]
-        if self.host and self.host.many_rows <= chunk:  # A shorter chunk shares work with the CPU.
-            shapes.append(shapes[0]._replace(chunks=(Chunk(self.host.many_rows - 1),)))
+        # A shorter chunk shares work with the CPU.
+        if self.host and self.host.staging_rows <= chunk:
+            shapes.append(shapes[0]._replace(chunks=(Chunk(self.host.staging_rows - 1),)))
         if self.cache.dense_tokens:  # Sparse attention runs dense at the start of a prompt.
             early = self.chunk(0, min(chunk, self.cache.dense_tokens), padded=True)
             shapes.append(StepShape(0, 0, (early,)))

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import xrun
 from tests.checkpoint.gguf.drafter_writer import write_dflash_gguf, write_mtp_apart
 from tests.checkpoint.gguf.writer import write_gguf
 from tests.engine.test_drafters import offers
@@ -81,8 +82,21 @@ def test_a_file_that_cannot_draft_is_left_out_unless_it_is_asked_for(tiny, apart
     plan = plan_for(apart)
     assert plan.speculation is None
     assert f"{head} is not used" in plan.notes[0]
-    with pytest.raises(ModelError, match="mtp-a-Q8_0"):
-        plan_for(apart, mtp=2)
+    for options in ({"mtp": 2}, {"draft": "mtp"}):
+        with pytest.raises(ModelError, match="mtp-a-Q8_0"):
+            plan_for(apart, **options)
+
+
+def test_a_drafter_that_nobody_asked_for_does_not_shorten_the_context(apart):
+    def plan(share, **options):
+        return xrun.make_plan(apart, card="b580", gpu_memory_utilization=share, **options)
+
+    roomy = plan(0.5, max_num_seqs=1)
+    assert roomy.speculation
+    share = 0.5 * 0.97 * roomy.memory.total / roomy.memory.available
+    asked, plain, default = (plan(share, max_num_seqs=1, mtp=x) for x in (1, 0, None))
+    assert asked.max_model_len < plain.max_model_len == default.max_model_len
+    assert "shorten the context" in default.notes[0]
 
 
 def test_a_drafter_is_no_model(apart, tmp_path):
