@@ -115,10 +115,8 @@ def test_bad_json(sharded, file, content, phrase):
         (["config.json", "pytorch_model.bin"], "pickles (pytorch_model.bin)"),
         (["model-Q4_0.gguf"], "GGUF"),
         (["config.json", "model-Q4_0.gguf"], "GGUF"),
-        (
-            ["adapter_config.json", "adapter_model.bin"],
-            "lacks adapter_config.json or adapter_model.s",
-        ),
+        (["adapter_config.json", "adapter_model.bin"], "in a pickle"),
+        (["adapter_config.json"], "lacks adapter_config.json or adapter_model.s"),
     ],
 )
 def test_folders_of_other_kinds(tmp_path, files, phrase):

@@ -89,12 +89,13 @@ def test_a_file_that_cannot_draft_is_left_out_unless_it_is_asked_for(tiny, apart
 
 def test_a_drafter_that_nobody_asked_for_does_not_shorten_the_context(apart):
     def plan(share, **options):
-        return xrun.make_plan(apart, card="b580", gpu_memory_utilization=share, **options)
+        options |= {"card": "b580", "max_num_seqs": 1, "max_num_batched_tokens": 512}
+        return xrun.make_plan(apart, gpu_memory_utilization=share, **options)
 
-    roomy = plan(0.5, max_num_seqs=1)
+    roomy = plan(0.5)
     assert roomy.speculation
     share = 0.5 * 0.97 * roomy.memory.total / roomy.memory.available
-    asked, plain, default = (plan(share, max_num_seqs=1, mtp=x) for x in (1, 0, None))
+    asked, plain, default = (plan(share, mtp=x) for x in (1, 0, None))
     assert asked.max_model_len < plain.max_model_len == default.max_model_len
     assert "shorten the context" in default.notes[0]
 
