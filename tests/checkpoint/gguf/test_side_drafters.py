@@ -94,7 +94,7 @@ def test_a_drafter_that_nobody_asked_for_does_not_shorten_the_context(apart):
 
     roomy = plan(0.5)
     assert roomy.speculation
-    share = 0.5 * 0.97 * roomy.memory.total / roomy.memory.available
+    share = 0.5 * 0.8 * roomy.memory.total / roomy.memory.available
     asked, plain, default = (plan(share, mtp=x) for x in (1, 0, None))
     assert asked.max_model_len < plain.max_model_len == default.max_model_len
     assert "shorten the context" in default.notes[0]
