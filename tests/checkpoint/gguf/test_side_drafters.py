@@ -90,11 +90,12 @@ def test_a_file_that_cannot_draft_is_left_out_unless_it_is_asked_for(tiny, apart
 def test_a_drafter_that_nobody_asked_for_does_not_shorten_the_context(apart):
     def plan(share, **options):
         options |= {"card": "b580", "max_num_seqs": 1, "max_num_batched_tokens": 512}
+        options["enable_prefix_caching"] = False  # Its snapshots would take up any spare memory.
         return xrun.make_plan(apart, gpu_memory_utilization=share, **options)
 
-    roomy = plan(0.5)
-    assert roomy.speculation
-    share = 0.5 * 0.8 * roomy.memory.total / roomy.memory.available
+    assert plan(0.5).speculation
+    alone = plan(0.5, mtp=0).memory
+    share = 0.5 * 1.05 * alone.total / alone.available
     asked, plain, default = (plan(share, mtp=x) for x in (1, 0, None))
     assert asked.max_model_len < plain.max_model_len == default.max_model_len
     assert "shorten the context" in default.notes[0]
