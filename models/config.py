@@ -12,7 +12,7 @@ from xrun.models.registry import family_in
 
 _LARGEST_SIZE = 2**31 - 1
 _LARGEST_HEAD, _MOST_LAYERS = 4096, 10_000
-_ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu"}
+_ACTIVATIONS = {"silu": "Silu", "swish": "Silu", "gelu_pytorch_tanh": "Gelu", "gelu": "ExactGelu"}
 _BY_TYPE = ("head_dim", "num_key_value_heads")
 _ORIGINAL = "original_max_position_embeddings"
 # The upper limit of each rotary setting.
@@ -39,17 +39,18 @@ class Config:
         self.heads = self.size("num_attention_heads")
         self.tied = bool(self.whole.get("tie_word_embeddings"))
         self.norm_offset = norm_offset
-        self.epsilon = self.number("rms_norm_eps")
+        is_bert = "rms_norm_eps" not in self._own and "layer_norm_eps" in self._own
+        self.epsilon = self.number("layer_norm_eps" if is_bert else "rms_norm_eps")
         activation = self.get(activation_key, "silu")
         if not isinstance(activation, str) or activation not in _ACTIVATIONS:
             raise self.unsupported(f"the activation {activation!r}")
         self.activation = _ACTIVATIONS[activation]
         self._read_heads()
-        if not self._by_type:
+        if not (self._by_type or is_bert):
             self._check_rotary(self.get("rope_parameters"))
 
     def _read_heads(self) -> None:
-        self.kv_heads = self.size("num_key_value_heads")
+        self.kv_heads = self.size("num_key_value_heads", self.heads)
         self.head_size = self.size("head_dim", self.hidden // self.heads)
         if self.head_size > _LARGEST_HEAD:
             raise self.unsupported(f"heads of {self.head_size:,} channels")

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from xrun.checkpoint.gguf.mapping import GgufMapping
+from xrun.checkpoint.pooling import read_pooling
 from xrun.kernels import ops
 from xrun.kernels.layouts.operand import Operand, round_up
 from xrun.models.cache import Stateful
@@ -17,6 +18,7 @@ from xrun.models.drafters.mtp import MtpNetwork
 from xrun.models.layers.attention import Attention, AttentionSpec
 from xrun.models.layers.basic import MLP, Embedding, Linear, ResidualUpdate, RMSNorm
 from xrun.models.layers.block import Block, FeedForward, Layer, Mixer, Sublayers
+from xrun.models.layers.pooler import Pooler
 from xrun.models.layers.rope import Angles, Rope
 from xrun.models.step import Step
 from xrun.models.vision.tower import Tower
@@ -30,7 +32,7 @@ _PREFIXES = ("model", "model.language_model", "language_model.model")
 
 
 class Decoder:
-    """A decoder-only model. Each family sets the class attributes and overrides `make_` methods."""
+    """A stack of blocks. Each family sets the class attributes and overrides `make_` methods."""
 
     gguf = GgufMapping
     attention = AttentionSpec()
@@ -47,11 +49,15 @@ class Decoder:
     # name prefixes of the image and audio encoders' tensors, which may stay unloaded
     tower_prefixes: tuple[str, ...] = ()
     has_xdrope = False  # whether --xdrope-layout changes the positions of its images
+    # If the family has embedders and rerankers: the names of a reranker's last linear modules.
+    score_head: ClassVar[tuple[str, ...]] = ()
+    type_stride = 0  # what a token of a pair's second text adds to its position
     # For `xrun quantize`: auto-round either loads the whole model or rewrites its files one by one.
     auto_round_mode: Literal["either", "loaded", "by_file"] = "either"
 
     def __init__(self, config: Config, loader: Loader) -> None:
         self.config, self.vocabulary = config, config.vocabulary
+        self.pooler = self._make_pooler(loader) if self.score_head else None
         self.prefix = _text_model_prefix(loader)
         self._ropes: dict[str | None, Rope] = {}
 
@@ -71,7 +77,8 @@ class Decoder:
         size, own = (config.vocabulary, config.hidden), (self.own_tokens,)
         table = LinearSpec(f"{self.prefix}.embed_tokens", *size, role="embedding", own_rows=own)
         # A stored output head is used even if the config ties it to the embedding.
-        tied = config.tied and not loader.has(head_name)
+        # A model with a pooler needs none, so its embedding stands in.
+        tied = bool(self.pooler) or (config.tied and not loader.has(head_name))
         if config.tied and loader.has(head_name) and not loader.has(table.name):
             tied, table = True, replace(table, name=head_name)
         head = replace(table, name=table.name if tied else head_name, role="head")
@@ -108,6 +115,17 @@ class Decoder:
         # If no layer implements the config's sliding window, limit the context to that window.
         if config.window and not self.window:
             self.context = min(self.context, config.window)
+        if self.pooler:
+            self.context = min(self.context, self.pooler.pooling.max_tokens or self.context)
+
+    def _make_pooler(self, loader: Loader) -> Pooler | None:
+        pooling = read_pooling(loader.tensors.checkpoint, self.attention.causal)
+        if not pooling:
+            return None
+        if loader.has("embed_tokens"):  # sentence-transformers saves the model with no prefix.
+            loader.tensors.rename_all("model.{}".format)
+        loader.ignore(r"lm_head\.weight")
+        return Pooler(self.config, loader, pooling, self.score_head)
 
     def make_mixer(self, loader: Loader, number: int, name: str) -> Mixer:
         """Build layer `number`'s attention or recurrent sublayer, from tensors under `name`."""
@@ -144,10 +162,13 @@ class Decoder:
     def first_residual(self, step: Step) -> Tensor:
         return self.embed(step)
 
+    def first_update(self, step: Step) -> ResidualUpdate | None:
+        return None
+
     def __call__(self, step: Step) -> Operand:
         """Run the forward pass, and return each row's hidden state after the final norm."""
         residual = self.first_residual(step)
-        angles, update = self.rope(step), None
+        angles, update = self.rope(step), self.first_update(step)
         for number, layer in enumerate(self.layers):
             update = layer(step, residual, update, angles, step.taps.get(number - 1))
         hidden = self.norm(step, residual, update)

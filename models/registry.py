@@ -26,6 +26,9 @@ FAMILIES = {
     "gemma4_unified": ("gemma4:Gemma4Decoder", None),  # Gemma 4 12B
     "flint": ("flint:FlintDecoder", "flint"),
     "gpt_oss": ("gpt_oss:GptOssDecoder", "gpt-oss"),
+    "bert": ("bert:Bert", None),
+    "roberta": ("bert:XlmRoberta", None),
+    "xlm-roberta": ("bert:XlmRoberta", None),
 }
 
 

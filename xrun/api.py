@@ -6,28 +6,34 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import fields, replace
 from difflib import get_close_matches
-from functools import partial
+from functools import cached_property, partial
 from threading import RLock
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xrun.answer.answer import Answer, Prepared
 from xrun.answer.completion import Completion
 from xrun.answer.events import Sink
+from xrun.answer.pooled import PooledCall, Ranked
 from xrun.answer.stream import Stream
+from xrun.checkpoint.pooling import Pooling
 from xrun.engine.engine import Engine
 from xrun.engine.loop import Loop
 from xrun.errors import ErrorText, UsageError
 from xrun.host import is_forked, refuse_fork
 from xrun.kernels import xpu
 from xrun.models.families import open_requested
-from xrun.options import DEFAULT_MODEL, EngineOptions
+from xrun.options import DEFAULT_EMBEDDER, DEFAULT_MODEL, DEFAULT_RERANKER, EngineOptions
 from xrun.plan import Plan
 from xrun.plan import make_plan as plan_checkpoint
 from xrun.progress import Progress, silent
 from xrun.prompt.chat_model import ModelInfo
 from xrun.prompt.encoder import PromptEncoder
 from xrun.prompt.messages import Prompt
+from xrun.prompt.pooled import PooledEncoder
 from xrun.settings import Settings
 
 Model = str | os.PathLike[str] | None
@@ -162,6 +168,57 @@ class LLM:
             streams = [stack.enter_context(self.start(each)) for each in prepared]
             return [stream.wait() for stream in streams]
 
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """Return an embedder's vector for each text, as the rows of an array."""
+        return self.finish(
+            self.prepare_embed(texts, prompt_name, dimensions, truncate)
+        ).embeddings()
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """Return each document's index and a reranker's score for it, best first."""
+        return self.finish(self.prepare_rerank(query, documents, top_n, truncate)).ranking(top_n)
+
+    def prepare_embed(
+        self, texts: Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool
+    ) -> PooledCall:
+        pooling, width = self._pooling_for("embed", texts), self.plan.vector_width
+        _check_count("dimensions", dimensions, width)
+        requests = self._pooled_encoder.texts(texts, prompt_name, truncate)
+        return PooledCall(requests, pooling, dimensions or width)
+
+    def prepare_rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None, truncate: bool
+    ) -> PooledCall:
+        pooling = self._pooling_for("rerank", documents)
+        _check_count("top_n", top_n, 2**31)
+        return PooledCall(self._pooled_encoder.pairs(query, documents, truncate), pooling, 1)
+
+    def finish(self, call: PooledCall) -> PooledCall:
+        """Submit a prepared call, and step the engine until it has ended."""
+        loop = self.loop
+        try:
+            call.submit(loop)
+            while not call.done.done():
+                loop.step()
+        finally:
+            call.cancel()
+        call.done.result()
+        return call
+
     def encode(self, prompt: Prompt, **settings: Any) -> list[int]:
         """Return the token ids that the model would get for this prompt."""
         return self.tokenize(prompt, _settings(settings))
@@ -182,6 +239,7 @@ class LLM:
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
         """Template, tokenize and check a prompt for one `start` or `submit`, without locking."""
         refuse_fork()
+        self.plan.require_generation()
         return self._encoder.prepare(prompt, settings, self.plan)
 
     def start(self, prepared: Prepared) -> Stream:
@@ -205,6 +263,23 @@ class LLM:
         if loop := self._loop:
             loop.step()
 
+    @cached_property
+    def _pooled_encoder(self) -> PooledEncoder:
+        return PooledEncoder(self.tokenizer.backend, self.plan)
+
+    def _pooling_for(self, method: str, texts: object) -> Pooling:
+        pooling = self.plan.pooling
+        if not pooling or pooling.is_reranker != (method == "rerank"):
+            example = DEFAULT_RERANKER if method == "rerank" else DEFAULT_EMBEDDER
+            raise UsageError(
+                f"{self.plan.model} is {self.plan.kind}, and cannot {method}.\n"
+                f"Name a model such as {example}.",
+                param="model",
+            )
+        if isinstance(texts, str):
+            raise UsageError(f"{method} takes a list of texts. Put a single text in a list.")
+        return pooling
+
     def _locked(self) -> AbstractContextManager[object]:
         refuse_fork()  # A forked child may have inherited `_lock` in its locked state.
         loop = self._loop
@@ -224,6 +299,12 @@ def _engine_options(model: Model, options: dict[str, Any]) -> EngineOptions:
         model = os.environ.get("XRUN_MODEL") or DEFAULT_MODEL
     _check_keywords(options, EngineOptions, Settings, "generate or stream")
     return EngineOptions(model=os.fspath(model), **options)
+
+
+def _check_count(name: str, value: object, most: int) -> None:
+    if value is not None and not (type(value) is int and 0 < value <= most):
+        template = "{--" + name.replace("_", "-") + "} must be a whole number from 1 to {most:,}."
+        raise UsageError(ErrorText(template, most=most), param=name)
 
 
 def _settings(settings: dict[str, Any]) -> Settings:

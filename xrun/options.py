@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from xrun.errors import KEYWORDS
 from xrun.fields import Object, checked, keywords, setting
 
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_IMAGE_PIXELS = 2048 * 2048  # An A4 page at 200 dpi fits.
 XDROPE_LAYOUTS = ("transformers", "tencent")

@@ -16,5 +16,7 @@ def _clamped(gate: Tensor, up: Tensor) -> Tensor:
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Silu": lambda gate, up: F.silu(gate) * up,
     "Gelu": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "ExactGelu": lambda gate, up: F.gelu(gate) * up,
+    "Tanh": lambda gate, up: gate.tanh() * up,
     "Clamped": _clamped,
 }

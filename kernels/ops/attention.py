@@ -46,6 +46,7 @@ class PagedAttention(AttentionInputs):
     CASES += grid(kind="bfloat16", size=64, sharing=1, ranges=((700, 1),), most_splits=2)
     CASES += grid(kind="float16", size=32, sharing=1, ranges=((1500, 2),), drafted=True)
     CASES += grid(**_USUAL, ranges=((250, 16), (3, 9)), window=[None, 5, 200], causal=False)
+    CASES += grid(**_USUAL, ranges=[((0, 150),), ((0, 37), (0, 5), (0, 60))], causal=False)
     CASES += grid(**_USUAL, ranges=((250, 16), (3, 9)), window=[1, 150], causal=True)
     CASES += grid(**_USUAL, ranges=PROMPT, window=21, gated=True, sinks=True)
     CASES += grid(**_USUAL, ranges=PROMPT, window=128, sinks=True, most_torch_rows=40)

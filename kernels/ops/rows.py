@@ -10,7 +10,7 @@ from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.operand import BLOCK, Operand, divide_up
 from xrun.kernels.layouts.packed import PANEL, Format, PackedWeight
 from xrun.kernels.layouts.routing import Routing
-from xrun.kernels.op import Cases, Op, Work, grid
+from xrun.kernels.op import Cases, Op, Work, grid, row_stride
 from xrun.kernels.ops.activations import ACTIVATIONS
 from xrun.kernels.ops.experts import Route
 from xrun.kernels.runtime.memory import Workspace
@@ -54,31 +54,32 @@ class Activate(Op):
     """out = activation(gate, up)"""
 
     gate: Tensor  # [rows, padded width]
-    up: Tensor
+    up: Tensor | None = None  # None stands for ones, in an MLP with no gate.
     out: Operand
     activation: str = "Silu"
 
-    CASES = grid(activation=list(ACTIVATIONS))
+    CASES = grid(activation=list(ACTIVATIONS)) + grid(activation="ExactGelu", gated=False)
 
     def reference(self) -> None:
-        self.out.write(ACTIVATIONS[self.activation](self.gate, self.up))
+        up = self.gate.new_ones(()) if self.up is None else self.up
+        self.out.write(ACTIVATIONS[self.activation](self.gate, up))
 
     def lower(self, config: KernelConfig, workspace: Workspace) -> Work:
         kernel = config.kernel("activate", Gate=self.activation)
-        strides = {"gate_stride": self.gate.stride(0), "up_stride": self.up.stride(0)}
+        strides = {"gate_stride": self.gate.stride(0), "up_stride": row_stride(self.up)}
         rows, blocks = self.out.rows, self.out.blocks
         most_splits = divide_up(blocks, config.subgroups) if config.is_for_gpu else 1
         splits = min(divide_up(config.groups, rows), most_splits)
         yield self.launch(kernel, rows * splits, blocks=blocks, splits=splits, **strides)
 
     @classmethod
-    def case(cls, build: CaseBuilder, activation: str = "Silu") -> Self:
+    def case(cls, build: CaseBuilder, activation: str = "Silu", gated: bool = True) -> Self:
         gate, up = build.normal(3, 2, 352).mul_(9)[:, 1], build.normal(3, 352).mul_(9)
         out = build.output_operand(3, 352, rounded=True)
-        return cls(gate=gate, up=up, out=out, activation=activation)
+        return cls(gate=gate, up=up if gated else None, out=out, activation=activation)
 
     def cases(self) -> Cases:
-        yield partial(self.case, activation=self.activation)
+        yield partial(self.case, activation=self.activation, gated=self.up is not None)
 
 
 class SoftCap(Op):

@@ -76,7 +76,7 @@ def _norm(library: Any, op: ops.Norm) -> None:
 
 
 def _activate(library: Any, op: ops.Activate) -> None:
-    if op.activation != "Silu":
+    if op.activation != "Silu" or op.up is None:
         op.reference()
         return
     gate = op.gate.contiguous()

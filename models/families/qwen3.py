@@ -39,6 +39,7 @@ class Qwen3MoeGguf(GgufMapping):
 class Qwen3Decoder(Decoder):
     attention = AttentionSpec(qk_norms=QK_NORMS)
     sliding_windows = True
+    score_head = ("score",)
 
 
 class Qwen3MoeDecoder(Qwen3Decoder):

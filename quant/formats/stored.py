@@ -86,8 +86,13 @@ class Tensors:
 
     def rename(self, old: str, new: str) -> None:
         self.infos[new], self.unclaimed[new] = self.info(old), None
-        self._aliases[new] = partial(self.checkpoint.read, old)
+        self._aliases[new] = partial(self.read, old)
         self.skip(old)
+
+    def rename_all(self, renamed: Callable[[str], str]) -> None:
+        for name in list(self.unclaimed):
+            if renamed(name) != name:
+                self.rename(name, renamed(name))
 
     def claim(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES

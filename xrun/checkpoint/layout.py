@@ -35,7 +35,12 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     *(f"{COMPAT_FOLDER}/{file}" for file in _TOKENIZER_FILES),
 )
+# sentence-transformers' files
+MODULES, _POOLING_CONFIGS = "modules.json", "[0-9]_Pooling/config.json"
+SENTENCE_MODEL = "config_sentence_transformers.json"
+SENTENCE_TRANSFORMER = "sentence_bert_config.json"
 SMALL_FILES = (
+    *(MODULES, SENTENCE_MODEL, SENTENCE_TRANSFORMER, _POOLING_CONFIGS),
     CONFIG,
     GENERATION_CONFIG,
     ADAPTER_CONFIG,
@@ -65,6 +70,10 @@ def weight_files(name: str, files: Collection[str], index: Mapping[str, str]) ->
         candidates = _matching(files, ("*.safetensors",)) - side - _matching(files, FOREIGN_FILES)
         main = _without_index(name, files, candidates)
     return sorted(main | side)
+
+
+def is_pooling_config(file: str) -> bool:
+    return fnmatchcase(file, _POOLING_CONFIGS)
 
 
 def adapter_file(files: Collection[str]) -> str | None:

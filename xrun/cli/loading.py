@@ -31,6 +31,7 @@ def open_to_generate(
     options: EngineOptions, settings: Settings, terminal: Terminal, images: bool = False
 ) -> "LLM":
     llm = open_llm(options, terminal, images)
+    llm.plan.require_generation()
     warn_of_unread(settings, llm.tokenizer.template_reads, terminal)
     return llm
 

@@ -45,6 +45,8 @@ _COMMANDS = {
     "ps": "ps:ps",
     "stop": "ps:stop",
     "batch": "batch:batch",
+    "embed": "embed:embed",
+    "rerank": "embed:rerank",
     "bench": "bench:bench",
     "plan": "plan:plan",
     "models": "models:models",

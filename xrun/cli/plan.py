@@ -107,6 +107,11 @@ def _decisions(plan: "Plan") -> list[str]:
                 f"{rank.device_name}, a share of {share:.0%}: {total} of "
                 f"{format_size(rank.memory.available)}, {weights} of it weights"
             )
+    if pooling := plan.pooling:
+        normalized = ", normalized" if pooling.normalize else ""
+        result = "a score" if pooling.is_reranker else f"{plan.vector_width:,} values{normalized}"
+        rows["Output"] = f"{result}, by {pooling.mode} pooling"
+        rows["Backend"] = plan.backend
     if plan.integer_cache_contexts:
         rows["Context"] += f"; {plan.describe_integer_caches()}"
     if plan.rounds_activations:

@@ -31,11 +31,13 @@ IGNORED_VALUES = """
 """
 
 _LORA = Refusal("xrun merges one LoRA adapter at load, with --lora. xrun quantize takes none.")
-_POOLING = "xrun only generates text, and serves no embeddings, scores or classes."
+_POOLING = "xrun tells an embedder or a reranker from its files. Leave the option out."
 _CONFIG = Refusal("Make that change in a copy of the model's config.json.")
 REFUSED = {
     **dict.fromkeys(("--enable-lora", "--lora-modules", "--max-loras", "--max-lora-rank"), _LORA),
-    **dict.fromkeys(("--task", "--runner"), Refusal(_POOLING, ("auto", "generate"))),
+    **dict.fromkeys(
+        ("--task", "--runner"), Refusal(_POOLING, ("auto", "generate", "embed", "score", "pooling"))
+    ),
     "--convert": Refusal(_POOLING, ("auto", "none")),
     **dict.fromkeys(("--pooler-config", "--embedding", "--embeddings"), Refusal(_POOLING)),
     **dict.fromkeys(("--hf-overrides", "--rope-scaling", "--rope-theta"), _CONFIG),

@@ -79,7 +79,9 @@ class Engine:
         plan, tokens = self.plan, request.prompt
         if not tokens:
             raise UsageError("The prompt has no tokens. Give it some text.")
-        answer = 0 if request.logits_only else 1
+        if not request.pooled:
+            plan.require_generation()
+        answer = 0 if request.logits_only or request.pooled else 1
         if len(tokens) + answer > plan.max_model_len:
             raise too_long(len(tokens), plan.max_model_len)
         if not 0 <= min(tokens) <= max(tokens) < plan.vocab_size:
@@ -224,6 +226,12 @@ class Engine:
         if request_id in output.logprobs:
             rows, count = output.logprobs[request_id]
             update = update._replace(logprobs=_logprobs(rows[: len(update.tokens)], count))
+        if update.finish == "length" and request_id in output.vectors:
+            vector = output.vectors[request_id]
+            is_finite = np.isfinite(vector).all()
+            update = (
+                update._replace(vector=vector) if is_finite else update._replace(finish="error")
+            )
         if update.finish == "error" and not update.error:
             update = update._replace(error=self.plan.not_finite())
         return update

@@ -71,6 +71,8 @@ class Request:
     cache_salt: str | None = None  # Only requests with the same salt share prefixes.
     # Compute logits and sample nothing. Set by `Engine.logits`, which needs an idle engine.
     logits_only: bool = False
+    pooled: bool = False  # whether to return an embedder's or reranker's vector, and no tokens
+    second_text: int = 0  # in a reranker's pair: the index from which tokens have the type 1
 
 
 class Update(NamedTuple):
@@ -89,6 +91,7 @@ class Update(NamedTuple):
     prompt_logprobs: tuple[Logprobs, ...] = ()
     error: str | ErrorText | None = None  # what went wrong, and the fix
     cause: BaseException | None = None  # the exception behind `error`, if there was one
+    vector: "NDArray[np.float32] | None" = None  # a pooled request's result, in its last update
 
 
 def failure(request_id: int, cause: BaseException) -> Update:

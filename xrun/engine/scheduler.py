@@ -157,7 +157,8 @@ class Scheduler:
                 room -= len(short.tokens) - short.computed
         throttled_budget = self._throttle.budget(self._others_run)
         while budget:
-            sequence = queue.pop(0) if queue else self._admit(prefilling)
+            most = budget if self.limits.whole_prompts else inf
+            sequence = queue.pop(0) if queue else self._admit(prefilling, most)
             if sequence is None:
                 break
             is_throttled = sequence.id in self._throttled
@@ -186,7 +187,9 @@ class Scheduler:
         if request.logits_only:
             budget = min(budget, LOGITS_ROWS)
         end = self.kv_cache.allocate_prefill(sequence, budget)
-        span = Span(sequence.id, sequence.slot, start, tokens[start:end])
+        span = Span(
+            sequence.id, sequence.slot, start, tokens[start:end], second_text=request.second_text
+        )
         if sequence.images:
             span = span._replace(images=sequence.images.of_chunk(start, end, self.limits.mtp))
         if request.prompt_logprobs is not None:
@@ -220,8 +223,10 @@ class Scheduler:
         prefilling.append(sequence)
         if request.prompt_logprobs is not None or request.follows_scoring:
             self._throttled.add(sequence.id)
-        settings = replace(request, constraint=None, images=())
-        self.kv_cache.commands.append(Start(slot, sequence.tokens.copy(), sequence.seed, settings))
+        if not request.pooled:
+            settings = replace(request, constraint=None, images=())
+            start = Start(slot, sequence.tokens.copy(), sequence.seed, settings)
+            self.kv_cache.commands.append(start)
         self.kv_cache.admit(sequence, slot, hit)
         if self.speculator:
             self.speculator.start(sequence, self.kv_cache.drafter_pages)
@@ -241,7 +246,7 @@ class Scheduler:
             prefilled, cached = sequence.prefilled_to(span.start + len(span.tokens))
         tokens: tuple[int, ...] = ()
         finish: Finish | None = None
-        if sequence.request.logits_only:
+        if sequence.request.logits_only or sequence.request.pooled:
             finish = "length" if is_last else None
         elif is_last or samples[0] == NOT_FINITE:
             tokens, finish = sequence.extend(samples)

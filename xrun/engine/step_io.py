@@ -28,6 +28,7 @@ class Output(NamedTuple):
     logits: Tensor | None = None  # on the host, for a `logits_only` batch
     times: Sequence[KernelTime] = ()  # each kernel's time, if `Batch.profile` was set
     timing: Timing = Timing()
+    vectors: Mapping[int, NDArray[np.float32]] = {}  # of pooled requests, keyed by request id
 
 
 class _Place(NamedTuple):
@@ -91,6 +92,10 @@ class StepIO:
     def receive(self, batch: Batch, shape: StepShape, timing: Timing) -> Output:
         program, places = self._program, _places(batch, shape)
         program.outputs.receive()
+        if pooler := program.model.pooler:
+            found = program.outputs.host["vectors"].view(np.float32)[:, : pooler.width]
+            vectors = {each.span.request_id: found[each.entry].copy() for each in places}
+            return Output([[]] * len(places), [[]] * len(places), timing=timing, vectors=vectors)
         sampled = program.outputs.host["samples"][: places[-1].samples.stop].tolist()
         samples = [sampled[place.samples] for place in places]
         drafts: list[list[int]] = [[]] * len(places)
@@ -135,6 +140,9 @@ class StepIO:
             count = len(span.tokens)
             inputs["sampled_spans"][entry] = span.slot, span.start + count - 1, 1, samples.start
             sampled.append(first + count - 1)
+            if span.second_text:
+                second = slice(first + span.second_text, first + count)
+                inputs["positions"][second] += self._program.model.type_stride
             if span.images:
                 inputs["positions"][first : first + count] = span.images.positions[:-1]
                 inputs["next_positions"][first : first + count] = span.images.positions[1:]

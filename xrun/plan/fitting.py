@@ -23,6 +23,7 @@ from xrun.step.buffers import Models
 from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
+_POOLED_SLOTS = 64  # An embedder's texts are short, so more of them share a step.
 _MOST_ADVISED_RANKS = 8
 # Enough recurrent-state snapshots for the first turns of two conversations, each followed by the
 # three requests for a title or tags that an agent client sends.
@@ -55,6 +56,8 @@ def fit(
     least = options.max_model_len or min(allowed, shortest)
     if options.max_num_seqs:
         plan, sizes = _measure(_with_slots(plan, options.max_num_seqs), models)
+    elif plan.pooling:
+        plan, sizes = _measure(_with_slots(plan, _POOLED_SLOTS), models)
     else:
         plan, sizes = _with_default_slots(plan, models, least if can_offload else 0)
     long = plan
@@ -94,7 +97,11 @@ def fit(
         if plan.integer_cache_contexts:
             note += f" It would be {plan.describe_integer_caches()}."
         plan = plan.with_note(note)
-    if slots > 1 and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len):
+    if (
+        slots > 1
+        and not plan.pooling
+        and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len)
+    ):
         plan = plan.with_note(
             f"The slots share a cache of {capacity:,} tokens. "
             "When it is full, the youngest request waits."
@@ -166,6 +173,8 @@ def _unused(plan: Plan) -> int:
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
     """Return the plan with the longest context and prefill chunk that fitting should try."""
     limit, asked = model.context, options.max_model_len
+    if plan.limits.whole_prompts:
+        limit = min(limit, _LARGEST_CHUNK)
     context = asked or limit
     reason = ", the sliding window in its config" if limit == model.config.window else ""
     if context > limit:
@@ -190,6 +199,8 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offloa
         plan = plan.with_note(
             f"Prefill takes {chunk:,} tokens a step. More would only cost memory."
         )
+    if plan.limits.whole_prompts:
+        chunk = max(chunk, context)
     window = model.window if model.window < context else 0
     return plan.with_limits(context=context, chunk=chunk).with_cache(window=window)
 
@@ -281,7 +292,7 @@ def _with_snapshots(plan: Plan, size: int) -> Plan:
 
 def _with_ceiling(plan: Plan) -> Plan:
     card = recognize(plan.device_name)
-    if not card:
+    if not card or plan.pooling:
         return plan
     host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
     nanoseconds = plan.bytes_per_token / card.gb_per_s

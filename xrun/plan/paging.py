@@ -42,8 +42,12 @@ def with_pages(plan: Plan, sizes: Sizes, room: int, keeps_context: bool) -> Plan
     cache, limits, full, window = plan.cache, plan.limits, sum(sizes.full), sum(sizes.window)
     per_slot = cache.pages_for(limits.context)
 
+    wanted = limits.slots * per_slot
+    if plan.pooling:  # A text holds its pages only while it is being prefilled.
+        wanted = min(wanted, per_slot + cache.pages_for(limits.chunk) + limits.slots)
+
     def fitting(layers: list[int], room: int) -> int:
-        most = min(limits.slots * per_slot, LARGEST_TENSOR // max([1, *layers]))
+        most = min(wanted, LARGEST_TENSOR // max([1, *layers]))
         return min(room // max(sum(layers), 1), most)
 
     together = fitting(sizes.full + sizes.window, room)

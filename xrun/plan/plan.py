@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
-from xrun.errors import ErrorText
+from xrun.checkpoint.pooling import Pooling
+from xrun.errors import ErrorText, UsageError
 from xrun.kernels.config import KernelConfig
 from xrun.kernels.layouts.mailbox import MOST_RANKS, MailboxShape
 from xrun.models.cache_config import CacheConfig, Offloading
@@ -88,6 +89,8 @@ class Plan:
     image_layout: ImageLayout | None
     max_image_pixels: int
     speculation: Speculation | None
+    pooling: Pooling | None = None  # for an embedder or a reranker
+    vector_width: int = 0  # the values in its result
 
     device: str
     devices: tuple[str, ...]  # each rank's device
@@ -246,6 +249,23 @@ class Plan:
     def describe_integer_caches(self) -> str:
         contexts = self.integer_cache_contexts.items()
         return ", or ".join(f"about {x:,} with --kv-cache-dtype {dtype}" for dtype, x in contexts)
+
+    def require_generation(self) -> None:
+        if self.pooling:
+            command, route = (
+                ("rerank",) * 2 if self.pooling.is_reranker else ("embed", "embeddings")
+            )
+            raise UsageError(
+                f"{self.model} is {self.kind}, and generates no text.\n"
+                f"Use it with xrun {command}, llm.{command} or /v1/{route}, or name a chat model.",
+                param="model",
+            )
+
+    @property
+    def kind(self) -> str:
+        if not self.pooling:
+            return "a model that generates text"
+        return "a reranker" if self.pooling.is_reranker else "an embedder"
 
     def not_finite(self) -> ErrorText:
         """Return an error message with the likeliest cause of non-finite logits, and its fix."""

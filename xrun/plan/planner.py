@@ -223,6 +223,9 @@ class _Planner:
 
     def _settle_drafter(self, given: set[str]) -> None:
         options, settled = self.options, self.speculation
+        if self.model.pooler and settled and settled.method != "mtp":
+            template = "{name} generates no text, so it needs no drafts. Leave {--draft} out."
+            raise UsageError(ErrorText(template, name=self.checkpoint.name))
         if self.policy.mtp and self.model.mtp is None:
             if speculation.is_asked_for(options):
                 template = (
@@ -322,12 +325,15 @@ class _Planner:
         weights = [each.arena.nbytes for each in models.loaders]
         has_mtp, has_copy = model.mtp is not None, model.draft_lm_head is not model.lm_head
         adapter = self.checkpoint.adapter.files.name if self.checkpoint.adapter else None
+        pooler = model.pooler
+        # Only a causal model's last token can be pooled after several prefill chunks.
+        can_chunk = not pooler or (model.attention.causal and pooler.pooling.mode == "lasttoken")
         return Plan(
             policy=replace(loader.policy, mtp=has_mtp, draft_copy=has_copy),
             cache=CacheConfig(
                 dtype=options.kv_cache_dtype,
                 page_size=options.block_size,
-                prefix_caching=options.enable_prefix_caching is not False,
+                prefix_caching=options.enable_prefix_caching is not False and not pooler,
             ),
             limits=Limits(
                 slots=0,
@@ -337,6 +343,7 @@ class _Planner:
                 adaptive=drafting.adaptive if drafting else False,
                 lookahead=drafting.lookahead if drafting else 0,
                 mtp=has_mtp,
+                whole_prompts=not can_chunk,
             ),
             model=adapter if adapter and not options.lora else self.checkpoint.name,
             lora=adapter,
@@ -346,6 +353,8 @@ class _Planner:
             image_layout=model.images,
             max_image_pixels=options.max_image_pixels or DEFAULT_IMAGE_PIXELS,
             speculation=drafting,
+            pooling=pooler.pooling if pooler else None,
+            vector_width=pooler.width if pooler else 0,
             device="cpu" if device.is_cpu else "xpu:" + ",".join(ids).replace("xpu:", ""),
             devices=ids,
             device_name=device.name,

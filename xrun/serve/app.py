@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from xrun.protocols.pooled import POOLED_PROTOCOLS
 from xrun.protocols.registry import COUNT_TOKENS, PROTOCOLS
 from xrun.serve import routes
 from xrun.serve.guards import Log, Report, guarded
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 ROUTES: dict[tuple[str, str], Callable[["Service", Request], Awaitable[Response]]] = {
     **{("POST", path): routes.generate for path in PROTOCOLS},
+    **{("POST", path): routes.pool for path in POOLED_PROTOCOLS},
     ("POST", COUNT_TOKENS): routes.count_tokens,
     ("GET", "/v1/models"): routes.models,
     ("GET", "/v1/models/{name:path}"): routes.model,

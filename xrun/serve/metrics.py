@@ -59,6 +59,11 @@ class Metrics:
                 if seconds:
                     histogram.observe(seconds)
 
+    def count_prompt(self, tokens: int) -> None:
+        """Count an embedder's or a reranker's request, which has only a prompt."""
+        self._ended.labels(self._model, "stop").inc()
+        self._counters[0].inc(tokens)
+
     def text(self, scheduler: "Scheduler") -> bytes:
         used = scheduler.kv_cache.usage
         values = len(scheduler.running), len(scheduler.waiting), used

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -51,7 +52,7 @@ class RequestStream:
         # Finished choices that wait for their prompt's first choice, which has the prompt_logprobs.
         self._early: list[tuple[int, End]] = []
         self._loop = asyncio.get_running_loop()
-        self._events = asyncio.Queue[tuple[int, Event | HttpError]]()
+        self._events = asyncio.Queue[tuple[int, Event | HttpError | None]]()
         self._cancels: list[Callable[[], None]] = []
         self._lock, self._closed = Lock(), False
 
@@ -99,6 +100,18 @@ class RequestStream:
                 self._raise_if_failed(index, event)
             yield index, event
             due = monotonic() + KEEP_ALIVE_S
+
+    async def wait_for(self, done: Future[None]) -> None:
+        """Wait for a request that has no events, unless `fail` ends it first."""
+
+        def wake(_: object) -> None:
+            self._loop.call_soon_threadsafe(self._events.put_nowait, (0, None))
+
+        done.add_done_callback(wake)
+        _, event = await self._events.get()
+        if isinstance(event, HttpError):
+            raise event
+        done.result()
 
     @property
     def completions(self) -> list[Completion]:

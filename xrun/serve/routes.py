@@ -17,6 +17,7 @@ from xrun.protocols.anthropic import Messages
 from xrun.protocols.base import ApiProtocol, Frames
 from xrun.protocols.errors import OVERFLOW
 from xrun.protocols.openai import ChatCompletions
+from xrun.protocols.pooled import POOLED_PROTOCOLS
 from xrun.protocols.registry import PROTOCOLS
 from xrun.protocols.request import ChatRequest
 from xrun.serve.errors import HttpError, as_http, drop_tracebacks, model_not_found
@@ -98,6 +99,17 @@ async def _stream(
     except HttpError as error:
         drop_tracebacks(error)
         yield text(protocol.fail(error.describe(path, stream.is_extended)))
+
+
+async def pool(service: "Service", http: Request) -> Response:
+    """Handle a request for embeddings or for a ranking."""
+    body = await service.read_json(http)
+    protocol = POOLED_PROTOCOLS[http.scope["path"]](service.llm, service.names[0], body)
+    stream = service.reserve(http)
+    call = await service.workers.run(protocol.prepare, "text")
+    http.state.cleanup.callback(call.cancel)
+    await service.finish(stream, call)
+    return await service.respond(partial(protocol.response, call))
 
 
 async def count_tokens(service: "Service", http: Request) -> Response:

@@ -32,6 +32,7 @@ from xrun.serve.workers import Kind, Workers
 from xrun.settings import Settings
 
 if TYPE_CHECKING:
+    from xrun.answer.pooled import PooledCall
     from xrun.api import LLM
 
 Prepare = Callable[[int], Prepared]  # builds the engine's request for the choice with this index
@@ -157,6 +158,18 @@ class Service:
         if stream.places > 1:
             following = asyncio.create_task(self._submit_further_choices(stream, prepare))
             http.state.cleanup.callback(following.cancel)
+
+    async def finish(self, stream: RequestStream, call: "PooledCall") -> None:
+        """Submit an embedder's or a reranker's texts, and wait for all of their vectors."""
+
+        def submit() -> None:
+            if self.fault:  # After an engine failure, `submit` would reload the model.
+                raise self.refusal()
+            self._stepper.submit_pooled(call)
+
+        await self.workers.run(submit, "text")
+        await stream.wait_for(call.done)
+        self.metrics.count_prompt(call.tokens)
 
     def _refuses(self, name: object) -> bool:
         if self.options.served_model_name:

@@ -8,6 +8,7 @@ from xrun.answer.answer import Prepared
 from xrun.answer.events import Sink
 
 if TYPE_CHECKING:
+    from xrun.answer.pooled import PooledCall
     from xrun.api import LLM
 
 _IDLE_S = 0.5  # An idle engine is still stepped this often, to notice a dead tensor-parallel rank.
@@ -25,6 +26,10 @@ class Stepper:
         cancel = self._llm.submit(prepared, sink)
         self._wake.set()
         return cancel
+
+    def submit_pooled(self, call: "PooledCall") -> None:
+        call.submit(self._llm.loop)
+        self._wake.set()
 
     def stop(self) -> None:
         self._stopping = True

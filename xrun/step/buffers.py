@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xrun.kernels import ops
-from xrun.kernels.layouts.operand import divide_up
+from xrun.kernels.layouts.operand import divide_up, round_up
 from xrun.kernels.ops import logprobs
 from xrun.kernels.ops.sample import BIASES_WORDS, SETTINGS_WORDS
 from xrun.kernels.runtime.buffers import StepBuffers
@@ -68,9 +68,13 @@ class StepMemory:
         }
         self.inputs = StepBuffers(device, inputs)
         self.inputs.host["each"][:] = range(slots)
-        self.outputs = StepBuffers(
-            device, {"samples": (sampled,), "drafts": (slots * self.widest,)}
-        )
+        outputs = {
+            # An embedder's float32 results. They come first, since kernels need them aligned.
+            "vectors": (slots, round_up(model.pooler.width) if model.pooler else 0),
+            "samples": (sampled,),
+            "drafts": (slots * self.widest,),
+        }
+        self.outputs = StepBuffers(device, outputs)
         # Log-probabilities have separate buffers, so that steps without them skip the transfer.
         top = (group.size, logprobs.WIDTH)
         self.top = StepBuffers(device, {"logits": (sampled, *top)})

@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from xrun.kernels import ops
 from xrun.kernels.config import MANY_ROWS
+from xrun.kernels.layouts.operand import Operand
 from xrun.kernels.layouts.spans import Segment, Spans
 from xrun.kernels.ops.gemm import SHORT_ROWS
 from xrun.kernels.runtime.backend import Program, Run
@@ -84,6 +86,8 @@ class StepProgram(StepMemory):
     def usual_shapes(self) -> list[StepShape]:
         """The common decode step shapes and their draft passes. Only these become graphs."""
         limits, shapes = self.limits, list[StepShape]()
+        if self.model.pooler:  # It never decodes.
+            return shapes
         for size in sorted(set(map(limits.bucket, range(1, limits.slots + 1)))):
             widths = limits.widths(size)
             # With a fixed draft count, nearly every step has the maximum tokens per sequence.
@@ -133,6 +137,11 @@ class StepProgram(StepMemory):
         if self.drafting:
             step = self.drafting.tapped(step)
         hidden = self.model(step)
+        if self.model.pooler:
+            vectors = self.model.pooler(replace(step, prompt_rows=0), hidden.values)
+            out = self.outputs.device["vectors"][: len(vectors)].view(torch.float32)
+            run(ops.Gather(x=vectors, out=Operand(out)))
+            return None
         if shape.logits_only:
             return self.model.gathered(step, self.model.logits(step, hidden))
         self._compute_prompt_logprobs(step, hidden.values, shape.logprob_rows)

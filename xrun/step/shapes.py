@@ -65,6 +65,7 @@ class Limits:
     lookahead: int = 0
     # Whether an MTP head is loaded, whose KV entry for a position also depends on the next token.
     mtp: bool = False
+    whole_prompts: bool = False  # whether a prompt must be one chunk, as for two-way attention
 
     @property
     def rows(self) -> int:
