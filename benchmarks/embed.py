@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,10 @@ def mixed_texts(source: str, count: int) -> list[str]:
     words, draw = source.split(), random.Random(0)
     starts = (draw.randrange(len(words) - max(WORDS)) for _ in range(count))
     return [" ".join(words[at : at + draw.choice(WORDS)]) for at in starts]
+
+
+def rate(embed: Callable[[list[str]], object], calls: list[list[str]]) -> float:
+    return sum(map(len, calls)) / seconds_of(lambda: list(map(embed, calls)))
 
 
 def main() -> None:
@@ -43,15 +48,13 @@ def main() -> None:
         # Small calls are repeated with other texts, so that a turn is long enough to time.
         texts = mixed_texts(options.text.read_text(), max(count, 200))
         calls = [texts[at : at + count] for at in range(0, len(texts), count)]
-
-        def rate(embed, calls=calls, total=len(texts)):
-            return total / seconds_of(lambda: list(map(embed, calls)))
-
         vectors = {name: embed(texts[:200]) for name, embed in sides.items()}
         vectors = {
             name: x / np.linalg.norm(x, axis=1, keepdims=True) for name, x in vectors.items()
         }
-        rates = take_turns({x: partial(rate, embed) for x, embed in sides.items()}, options.repeats)
+        rates = take_turns(
+            {x: partial(rate, embed, calls) for x, embed in sides.items()}, options.repeats
+        )
         for name, own in rates.items():
             ratio, cosine = (
                 ratio_with_range(own, rates[PEER]),

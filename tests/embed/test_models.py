@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import xrun
-from tests.support.drive import full_but
+from tests.support.drive import full_but, start
 from tests.support.embedders import (
     TEXTS,
     edit_json,
@@ -18,6 +19,10 @@ from tests.support.embedders import (
 )
 from xrun.engine.loop import Loop
 from xrun.errors import ModelError, RunError, UsageError
+from xrun.kernels.config import XE
+from xrun.kernels.runtime.memory import CPU, Workspace
+from xrun.kernels.runtime.opening import open_queue
+from xrun.kernels.runtime.sycl_backend import SyclBackend
 
 QUERY = "Why is the sky blue?"
 LONG = "the quick brown fox " * 100
@@ -71,12 +76,26 @@ def test_short_texts_share_a_step(embedder, monkeypatch):
     assert [len(batch.chunks) for batch in steps if batch] == [51, 49]  # of 5 tokens each
 
 
-def test_two_ranks(embedder, on_ranks):
-    call = xrun.load(embedder).prepare_embed(TEXTS, None, None, False)
-    loop = Loop(on_ranks(embedder, 2, max_model_len=None))
+def embed_on(engine, folder):
+    call, loop = xrun.load(folder).prepare_embed(TEXTS, None, None, False), Loop(engine)
     call.submit(loop)
     loop.drain()
-    assert_close(call.embeddings(), reference_embeddings(embedder, TEXTS))
+    return call.embeddings()
+
+
+def test_two_ranks(embedder, on_ranks):
+    engine = on_ranks(embedder, 2, max_model_len=None)
+    assert_close(embed_on(engine, embedder), reference_embeddings(embedder, TEXTS))
+
+
+@pytest.mark.full
+def test_a_gpus_kernels_in_padded_and_replayed_steps(embedder):
+    backend = SyclBackend(open_queue(CPU), replace(XE, as_graph=False), Workspace(CPU))
+    engine = start(embedder, using=backend, max_model_len=None, max_num_seqs=2)
+    expected = reference_embeddings(embedder, TEXTS)
+    for _ in range(5):
+        assert_close(embed_on(engine, embedder), expected)
+    assert engine.runner.executor._prefills
 
 
 @pytest.mark.parametrize("options", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=str)
