@@ -177,7 +177,7 @@ class LLM:
         truncate: bool = False,
     ) -> NDArray[np.float32]:
         """Return an embedder's vector for each text, as the rows of an array."""
-        return self.finish(
+        return self.run_pooled(
             self.prepare_embed(texts, prompt_name, dimensions, truncate)
         ).embeddings()
 
@@ -190,7 +190,9 @@ class LLM:
         truncate: bool = False,
     ) -> list[Ranked]:
         """Return each document's index and a reranker's score for it, best first."""
-        return self.finish(self.prepare_rerank(query, documents, top_n, truncate)).ranking(top_n)
+        return self.run_pooled(self.prepare_rerank(query, documents, top_n, truncate)).ranking(
+            top_n
+        )
 
     def prepare_embed(
         self, texts: Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool
@@ -204,10 +206,10 @@ class LLM:
         self, query: str, documents: Iterable[str], top_n: int | None, truncate: bool
     ) -> PooledCall:
         pooling = self._pooling_for("rerank", documents)
-        _check_count("top_n", top_n, 2**31)
+        _check_count("top_n", top_n)
         return PooledCall(self._pooled_encoder.pairs(query, documents, truncate), pooling, 1)
 
-    def finish(self, call: PooledCall) -> PooledCall:
+    def run_pooled(self, call: PooledCall) -> PooledCall:
         """Submit a prepared call, and step the engine until it has ended."""
         loop = self.loop
         try:
@@ -215,7 +217,7 @@ class LLM:
             while not call.done.done():
                 loop.step()
         finally:
-            call.cancel()
+            call.cancel(loop)
         call.done.result()
         return call
 
@@ -234,6 +236,7 @@ class LLM:
     def tokenize(self, prompt: Prompt, settings: Settings, most: int | None = None) -> list[int]:
         """Return the prompt's token ids. A prompt far longer than `most` tokens raises early."""
         refuse_fork()
+        self.plan.require_generation()
         return self._encoder.encode(prompt, settings, most).tokens
 
     def prepare(self, prompt: Prompt, settings: Settings) -> Prepared:
@@ -301,9 +304,10 @@ def _engine_options(model: Model, options: dict[str, Any]) -> EngineOptions:
     return EngineOptions(model=os.fspath(model), **options)
 
 
-def _check_count(name: str, value: object, most: int) -> None:
-    if value is not None and not (type(value) is int and 0 < value <= most):
-        template = "{--" + name.replace("_", "-") + "} must be a whole number from 1 to {most:,}."
+def _check_count(name: str, value: object, most: int | None = None) -> None:
+    if value is not None and not (type(value) is int and 0 < value <= (most or value)):
+        template = "{--" + name.replace("_", "-") + "} must be a whole number from 1"
+        template += " to {most:,}." if most else " up."
         raise UsageError(ErrorText(template, most=most), param=name)
 
 

@@ -300,7 +300,9 @@ _OVERRIDES = declared(_OptionalSampling) | {
     "do_sample": Setting(name="do_sample", type=bool),
     "max_new_tokens": declared(Settings)["max_tokens"],
 }
-KEYWORDS.update(keywords(Settings), **{"--no-think": "think=False"})
+# The options of embedding and reranking, which are keywords of their own methods.
+POOLED_KEYWORDS = {"--truncate": "truncate", "--dimensions": "dimensions", "--top-n": "top_n"}
+KEYWORDS.update(keywords(Settings) | POOLED_KEYWORDS, **{"--no-think": "think=False"})
 
 
 def _sampling_values(source: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from xrun.kernels.runtime.memory import Workspace
 from xrun.kernels.selfcheck.case_builder import CaseBuilder
 
 
-class LayerNorm(Op):
+class AddLayerNorm(Op):
     """residual = out = layernorm(residual + update) × weight + bias, as after BERT's sublayers."""
 
     residual: Tensor  # [rows, a multiple of 32]

@@ -37,7 +37,7 @@ _NAMES = {
 }
 
 
-class LayerNorm:
+class PostNorm:
     def __init__(self, config: Config, loader: Loader, name: str) -> None:
         self.weight = loader.vector(f"{name}.LayerNorm.weight", config.hidden)
         self.bias = loader.vector(f"{name}.LayerNorm.bias", config.hidden)
@@ -48,7 +48,7 @@ class LayerNorm:
         assert update
         out = step.workspace.operand("normed", *residual.shape)
         step.run(
-            ops.LayerNorm(
+            ops.AddLayerNorm(
                 residual=residual,
                 update=update.values,
                 weight=self.weight,
@@ -87,8 +87,8 @@ class PostNormBlock:
         self.stateful: list[Stateful] = [self.mixer]
         layers, _, number = name.rpartition(".")
         previous = f"{layers}.{int(number) - 1}.output" if int(number) else "embeddings"
-        self.before_mixer = LayerNorm(config, loader, previous)
-        self.after_mixer = LayerNorm(config, loader, f"{name}.attention.output")
+        self.before_mixer = PostNorm(config, loader, previous)
+        self.after_mixer = PostNorm(config, loader, f"{name}.attention.output")
 
     def __call__(
         self,
@@ -149,7 +149,7 @@ class Bert(Decoder):
         return UngatedMLP(self.config, loader, f"{name}.mlp")
 
     def make_norm(self, loader: Loader) -> FinalNorm:
-        return LayerNorm(self.config, loader, f"model.layers.{self.config.layers - 1}.output")
+        return PostNorm(self.config, loader, f"model.layers.{self.config.layers - 1}.output")
 
     def first_update(self, step: Step) -> ResidualUpdate:
         out = step.workspace.take("update", step.rows, self.config.hidden)

@@ -113,7 +113,7 @@ def test_server_options_get_one_note_that_holds_no_values(parse):
         ("--schema '{\"type\": }'", "not valid JSON"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--lora-modules a=b", "LoRA"),
-        ("--runner pooling", "embeddings"),
+        ("--task classify", "embedder"),
         ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
     ],
 )

@@ -28,7 +28,7 @@ def shell(capsys, monkeypatch, tmp_path):
 
 
 def test_embed_takes_lines_as_people_save_them(shell, embedder):
-    pipe = "blue sky\r\n\r\ncafé\r\n".encode("utf-16")
+    pipe = "blue sky\r\n\rcafé\r\n".encode("utf-16")
     code, rows, _ = shell("embed", "-m", embedder, "--dimensions", 8, pipe=pipe)
     assert (code, [row["line"] for row in rows]) == (0, [1, 3])
     expected = xrun.load(embedder).embed(["blue sky", "café"], dimensions=8)
@@ -58,9 +58,19 @@ def test_rerank_writes_the_best_lines(shell, reranker):
 def test_the_wrong_command_says_which_is_right(shell, embedder):
     assert shell("embed", "-m", embedder)[0] == 2
     bench = ["bench", "--dataset", "random", "--input-len", 8]
-    for words in (["chat", "--no-stdin", "Hi"], bench, ["eval"]):
+    for words in (["chat", "--no-stdin", "Hi"], bench, ["eval", "--window", 64]):
         code, _, err = shell(*words, "-m", embedder, pipe=b"Some text to score.")
         assert (code, "xrun embed" in err) == (2, True), err
+
+
+def test_quantize_refuses_a_reranker(shell, reranker, tmp_path):
+    code, _, err = shell("quantize", "-m", reranker, "-o", tmp_path / "out")
+    assert (code, "--quantization int8" in err) == (3, True)
+
+
+def test_the_plan_says_what_comes_out(embedder, capsys):
+    assert main(["plan", "-m", str(embedder), "--card", "b580"]) == 0
+    assert "96 values, normalized, by mean pooling" in capsys.readouterr().out
 
 
 def test_openais_client_gets_embeddings(serve, embedder):
@@ -75,7 +85,7 @@ def test_openais_client_gets_embeddings(serve, embedder):
     cut = create(model="any", input=LONG, extra_body={"truncate_prompt_tokens": -1})
     assert cut.usage.prompt_tokens == 256
     for given, message in (
-        (LONG, "tokens, and the model takes 256"),
+        (LONG, "tokens, and the model takes 256.* with truncate"),
         ([[5, 6]], "check_embedding_ctx_length"),
         ([], "1 to 2,048 texts"),
         (["a"] * 2049, "1 to 2,048 texts"),

@@ -73,7 +73,17 @@ def test_short_texts_share_a_step(embedder, monkeypatch):
         llm.engine.scheduler, "schedule", lambda: steps.append(schedule()) or steps[-1]
     )
     llm.embed(["blue"] * 100)
-    assert [len(batch.chunks) for batch in steps if batch] == [51, 49]  # of 5 tokens each
+    assert [len(batch.chunks) for batch in steps if batch] == [64, 36]
+
+
+def test_a_query_does_not_wait_for_a_large_call(embedder):
+    llm = xrun.load(embedder, backend="torch")
+    large = llm.prepare_embed([LONG] * 40, None, None, True)
+    large.submit(llm.loop)
+    llm.embed(["blue"])
+    assert not large.done.done()
+    large.cancel(llm.loop)
+    assert not llm.is_busy
 
 
 def embed_on(engine, folder):

@@ -101,7 +101,7 @@ def test_bad_options(tiny, options, message):
     [
         ({"model_type": "gpt2"}, "(?s)'gpt2'.*llama"),
         ({"remove": ["model_type"]}, "no model_type"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "relu"}, "relu"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "dynamic",

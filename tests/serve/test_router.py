@@ -162,6 +162,13 @@ def test_a_script_finds_the_default_model_loaded(router, answers):
     assert not [each for each in libraries if "libtorch" in each]
 
 
+def test_no_model_stands_in_for_an_unknown_embedder(router):
+    with pytest.raises(openai.NotFoundError, match="xrun models pull"):
+        router.openai.embeddings.create(model="text-embedding-3-small", input="Hi")
+    with pytest.raises(openai.BadRequestError, match="cannot embed"):
+        router.openai.embeddings.create(model=router.default, input="Hi")
+
+
 def test_the_guards_stand_before_the_pool(router):
     before, body = router.command.err.count("Loading"), {"model": "other", "prompt": "Hi"}
     refused = {401: {"x-api-key": "no"}, 403: {"Origin": "http://example.invalid"}}

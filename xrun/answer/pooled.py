@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
+from threading import RLock
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from xrun.checkpoint.pooling import Pooling
 from xrun.engine.loop import Loop
 from xrun.engine.request import Request, Update
 from xrun.errors import RunError
+
+# A call keeps this many steps' tokens in the engine, which is enough to fill each step.
+_STEPS_AHEAD = 3
 
 
 class Ranked(NamedTuple):
@@ -29,25 +32,27 @@ class PooledCall:
         self.done = Future[None]()
         self.done.set_running_or_notify_cancel()
         self._vectors = np.empty((len(requests), width), np.float32)
-        self._left, self._cancels = len(requests), list[partial[None]]()
-        self._is_cancelled = False
+        self._running: dict[int, int] = {}  # the request id of each text that is in the engine
+        self._next = self._held_tokens = 0
+        self._lock = RLock()  # The caller submits the first texts, and the engine's thread more.
 
     def submit(self, loop: Loop) -> None:
-        if not self.requests:
-            self.done.set_result(None)
-        for index, request in enumerate(self.requests):
-            self._cancels.append(
-                partial(loop.cancel, loop.submit(request, partial(self._take, index)))
-            )
-        if self._is_cancelled:  # A client can leave while its texts are being submitted.
-            self.cancel()
+        """Top up this call's texts in the engine. Another call's text waits only behind those."""
+        most = _STEPS_AHEAD * loop.engine.plan.max_num_batched_tokens
+        with self._lock:
+            while self._next < len(self.requests) and self._held_tokens < most:
+                index, request = self._next, self.requests[self._next]
+                self._next, self._held_tokens = index + 1, self._held_tokens + len(request.prompt)
+                self._running[index] = loop.submit(request, partial(self._take, loop, index))
+            if not (self._running or self.done.done()):
+                self.done.set_result(None)
 
-    def cancel(self) -> None:
+    def cancel(self, loop: Loop) -> None:
         """Drop the texts that the engine has not finished."""
-        self._is_cancelled = True
-        with suppress(IndexError):
-            while self._left:
-                self._cancels.pop()()
+        with self._lock:
+            self._next, running = len(self.requests), list(self._running.values())
+        for request_id in running:
+            loop.cancel(request_id)
 
     def embeddings(self) -> NDArray[np.float32]:
         vectors = self._vectors
@@ -61,7 +66,7 @@ class PooledCall:
         best_first = np.argsort(-logits, kind="stable")[:top_n]
         return [Ranked(index, float(scores[index])) for index in best_first.tolist()]
 
-    def _take(self, index: int, update: Update) -> None:
+    def _take(self, loop: Loop, index: int, update: Update) -> None:
         if self.done.done() or not update.finish:
             return
         if update.vector is None:
@@ -69,6 +74,7 @@ class PooledCall:
             return
         # A slice of the first values is a shorter embedding, which `dimensions` asks for.
         self._vectors[index] = update.vector[: self.width]
-        self._left -= 1
-        if not self._left:
-            self.done.set_result(None)
+        with self._lock:
+            del self._running[index]
+            self._held_tokens -= len(self.requests[index].prompt)
+            self.submit(loop)

@@ -1,5 +1,6 @@
 """`xrun embed` and `xrun rerank`: lines or files in, JSON Lines out."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -65,7 +66,7 @@ def embed(
         whole = llm.prepare_embed([x.text for x in texts], prompt_name, dimensions, truncate)
     for first in range(0, len(texts), _WRITTEN_TOGETHER):
         part = slice(first, first + _WRITTEN_TOGETHER)
-        call = llm.finish(PooledCall(whole.requests[part], whole.pooling, whole.width))
+        call = llm.run_pooled(PooledCall(whole.requests[part], whole.pooling, whole.width))
         for each, vector in zip(texts[part], call.embeddings(), strict=True):
             terminal.write_json(each.source | {"embedding": vector.tolist()})
 
@@ -108,8 +109,8 @@ def _read(files: list[Path] | None, inputs: InputOptions, terminal: Terminal) ->
             _Text({"file": str(path)}, read_text_file(path, str(path), inputs.encoding))
             for path in files
         ]
-    lines = read_pipe(terminal, inputs.encoding).split("\n")
-    texts = [_Text({"line": at}, x.rstrip("\r")) for at, x in enumerate(lines, 1) if x.strip()]
+    lines = re.split(r"\r\n?|\n", read_pipe(terminal, inputs.encoding))
+    texts = [_Text({"line": at}, x) for at, x in enumerate(lines, 1) if x.strip()]
     if not texts:
         raise UsageError("There is no text. Pipe in one text on each line, or name files.")
     return texts

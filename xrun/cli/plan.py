@@ -150,6 +150,8 @@ def _decisions(plan: "Plan") -> list[str]:
         rows["Ceiling"] = (
             f"{ceiling:,} steps/s at the card's rated bandwidth{on_host}; not a measurement"
         )
+    if plan.pooling:
+        del rows["Decode step"], rows["Speculative decoding"]
     return [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in rows.items()]
 
 

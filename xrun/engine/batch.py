@@ -88,7 +88,7 @@ class Span(NamedTuple):
     images: ChunkImages | None = None
     # Which rows of this chunk get prompt log-probabilities, and how many top tokens each reports.
     prompt_logprobs: tuple[range, int] | None = None
-    second_text: int = 0  # as in `Request`
+    second_text: int = 0  # in a reranker's pair: the index of the second text's first token
 
 
 class DraftOrder(NamedTuple):

@@ -23,7 +23,8 @@ from xrun.step.buffers import Models
 from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
-_POOLED_SLOTS = 64  # An embedder's texts are short, so more of them share a step.
+# An embedder's texts are short, and no answer waits for its steps, so more texts share a step.
+_POOLED_SLOTS, _POOLED_CHUNK = 64, 1024
 _MOST_ADVISED_RANKS = 8
 # Enough recurrent-state snapshots for the first turns of two conversations, each followed by the
 # three requests for a title or tags that an agent client sends.
@@ -194,13 +195,17 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offloa
             "weights off the card."
         )
     chunk = options.max_num_batched_tokens or (_CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK)
+    if plan.pooling and not options.max_num_batched_tokens:
+        chunk = max(chunk, _POOLED_CHUNK)
     if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
         chunk = _LARGEST_CHUNK
         plan = plan.with_note(
             f"Prefill takes {chunk:,} tokens a step. More would only cost memory."
         )
-    if plan.limits.whole_prompts:
-        chunk = max(chunk, context)
+    if plan.limits.whole_prompts and chunk < context:
+        chunk = context
+        if options.max_num_batched_tokens:
+            plan = plan.with_note(f"A step takes {chunk:,} tokens, since a text cannot be split.")
     window = model.window if model.window < context else 0
     return plan.with_limits(context=context, chunk=chunk).with_cache(window=window)
 

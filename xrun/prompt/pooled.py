@@ -12,8 +12,8 @@ from xrun.errors import ErrorText, UsageError
 from xrun.plan import Plan
 
 _BATCH = 256  # texts that are tokenized in one call
-# Tokenizing takes 200 bytes a character, so a text is cut to this many characters for each token
-# of the context. Real text has under ten.
+# Tokenizing needs 200 bytes of memory a character, so a text is first cut to this many characters
+# for each token of the context. Real text has under ten.
 _CHARACTERS_A_TOKEN = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings API, and the rerank API that Jina, Cohere and vLLM share."""
+"""OpenAI's embeddings API, and /v1/rerank as vLLM has it."""
 
 from base64 import b64encode
 from typing import TYPE_CHECKING, Any

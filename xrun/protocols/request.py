@@ -18,7 +18,7 @@ from xrun.protocols.reading import (
 )
 from xrun.protocols.synonyms import with_own_names
 from xrun.sampling import Sampling
-from xrun.settings import Settings
+from xrun.settings import POOLED_KEYWORDS, Settings
 
 MOST_CHOICES = 128  # the most choices in one request: `n` times the number of prompts
 # Applies the server's limits to a request's normalized fields: it clamps them in place, or raises.
@@ -63,10 +63,14 @@ _HARMLESS = ("model", "stream", "stream_options", "user", "metadata", "store", "
 _DECLARED = (*declared(_CommonFields), *declared(_ChatFields))
 _KNOWN = {*_SETTINGS, *_DECLARED, *_HARMLESS, "response_format"}
 # Maps each command-line flag to its request field, so that API errors name the field.
-FIELD_NAMES = {flag: name for flag, name in keywords(Settings).items() if name in _KNOWN} | {
-    "--schema": "response_format",
-    "--no-think": '"think": false',
-}
+FIELD_NAMES = (
+    POOLED_KEYWORDS
+    | {flag: name for flag, name in keywords(Settings).items() if name in _KNOWN}
+    | {
+        "--schema": "response_format",
+        "--no-think": '"think": false',
+    }
+)
 # Message keys that are rejected, each with its advice: DeepSeek's `prefix` and Qwen's `partial`,
 # which ask to continue the message, and Ollama's `images`.
 _UNSUPPORTED_IN_MESSAGES = {

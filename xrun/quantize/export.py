@@ -20,6 +20,7 @@ import torch
 
 from xrun.checkpoint import Checkpoint, open_checkpoint
 from xrun.checkpoint.gguf.checkpoint import GgufCheckpoint
+from xrun.checkpoint.pooling import read_pooling
 from xrun.devices.survey import survey
 from xrun.errors import (
     ErrorText,
@@ -33,6 +34,7 @@ from xrun.errors import (
 from xrun.io.child import running
 from xrun.io.text import read_text_file
 from xrun.models.families import family_of
+from xrun.models.registry import FAMILIES, family_in
 from xrun.progress import Progress, silent
 from xrun.prompt.tokenizer import Tokenizer
 from xrun.quantize import staging, worker
@@ -102,6 +104,12 @@ def _check_source(checkpoint: Checkpoint, output: Path) -> None:
         raise ModelError(
             f"{checkpoint.name} is in GGUF format, and xrun quantize reads only safetensors. "
             "Run it as it is, or start from its 16-bit safetensors release."
+        )
+    family = family_of(checkpoint) if family_in(checkpoint.config) in FAMILIES else None
+    if family and family.score_head and read_pooling(checkpoint, family.attention.causal):
+        raise ModelError(
+            f"{checkpoint.name} is an embedder or a reranker, which xrun quantize does not write. "
+            "Run it with --quantization int8."
         )
     if checkpoint.config.get("quantization_config") or _is_quantized(checkpoint):
         raise ModelError(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 ROUTES: dict[tuple[str, str], Callable[["Service", Request], Awaitable[Response]]] = {
     **{("POST", path): routes.generate for path in PROTOCOLS},
-    **{("POST", path): routes.pool for path in POOLED_PROTOCOLS},
+    **{("POST", path): routes.embed_or_rerank for path in POOLED_PROTOCOLS},
     ("POST", COUNT_TOKENS): routes.count_tokens,
     ("GET", "/v1/models"): routes.models,
     ("GET", "/v1/models/{name:path}"): routes.model,

@@ -62,7 +62,7 @@ class Metrics:
     def count_prompt(self, tokens: int) -> None:
         """Count an embedder's or a reranker's request, which has only a prompt."""
         self._ended.labels(self._model, "stop").inc()
-        self._counters[0].inc(tokens)
+        self._counters[list(_COUNTERS).index("prompt_tokens")].inc(tokens)
 
     def text(self, scheduler: "Scheduler") -> bytes:
         used = scheduler.kv_cache.usage

@@ -17,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xrun.errors import XrunError
+from xrun.protocols.pooled import POOLED_PROTOCOLS
 from xrun.serve.app import ROUTES
 from xrun.serve.bodies import JsonReader
 from xrun.serve.errors import HttpError, model_not_found, queue_full, shutting_down
@@ -109,7 +110,15 @@ class ModelRouter:
     async def _forward(self, http: Request) -> ASGIApp:
         fields = await self._json.read(http) if http.method == "POST" else http.query_params
         find = partial(self._catalog.find, fields.get("model"), partial(require_key, http.scope))
-        return partial(self._relay, await self.workers.run(find), http)
+        spec = await self.workers.run(find)
+        # Any model can stand in for an unknown chat model, but vectors of two models do not mix.
+        name = http.scope["path"] in POOLED_PROTOCOLS and fields.get("model")
+        if name and not await self.workers.run(partial(self._catalog.meanings, name)):
+            raise model_not_found(
+                "No preset or downloaded model has that name. See /v1/models, or run "
+                "`xrun models pull OWNER/MODEL` on the server."
+            )
+        return partial(self._relay, spec, http)
 
     async def _relay(
         self, spec: ServerSpec, http: Request, scope: Scope, receive: Receive, send: Send

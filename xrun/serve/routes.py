@@ -101,14 +101,13 @@ async def _stream(
         yield text(protocol.fail(error.describe(path, stream.is_extended)))
 
 
-async def pool(service: "Service", http: Request) -> Response:
+async def embed_or_rerank(service: "Service", http: Request) -> Response:
     """Handle a request for embeddings or for a ranking."""
     body = await service.read_json(http)
     protocol = POOLED_PROTOCOLS[http.scope["path"]](service.llm, service.names[0], body)
     stream = service.reserve(http)
     call = await service.workers.run(protocol.prepare, "text")
-    http.state.cleanup.callback(call.cancel)
-    await service.finish(stream, call)
+    await service.run_pooled(http, stream, call)
     return await service.respond(partial(protocol.response, call))
 
 

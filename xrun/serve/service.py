@@ -159,15 +159,14 @@ class Service:
             following = asyncio.create_task(self._submit_further_choices(stream, prepare))
             http.state.cleanup.callback(following.cancel)
 
-    async def finish(self, stream: RequestStream, call: "PooledCall") -> None:
+    async def run_pooled(self, http: Request, stream: RequestStream, call: "PooledCall") -> None:
         """Submit an embedder's or a reranker's texts, and wait for all of their vectors."""
-
-        def submit() -> None:
-            if self.fault:  # After an engine failure, `submit` would reload the model.
-                raise self.refusal()
-            self._stepper.submit_pooled(call)
-
-        await self.workers.run(submit, "text")
+        if self.fault:  # After an engine failure, `llm.loop` would reload the model.
+            raise self.refusal()
+        loop = self.llm.loop
+        http.state.cleanup.callback(call.cancel, loop)
+        call.submit(loop)
+        self._stepper.wake()
         await stream.wait_for(call.done)
         self.metrics.count_prompt(call.tokens)
 

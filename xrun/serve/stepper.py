@@ -8,7 +8,6 @@ from xrun.answer.answer import Prepared
 from xrun.answer.events import Sink
 
 if TYPE_CHECKING:
-    from xrun.answer.pooled import PooledCall
     from xrun.api import LLM
 
 _IDLE_S = 0.5  # An idle engine is still stepped this often, to notice a dead tensor-parallel rank.
@@ -27,8 +26,7 @@ class Stepper:
         self._wake.set()
         return cancel
 
-    def submit_pooled(self, call: "PooledCall") -> None:
-        call.submit(self._llm.loop)
+    def wake(self) -> None:
         self._wake.set()
 
     def stop(self) -> None:
