@@ -23,6 +23,8 @@ from xrun.step.buffers import Models
 from xrun.step.shapes import StepShape
 
 _MOST_SLOTS = 16
+# An embedder's texts are short, and no answer waits for its steps, so more texts share a step.
+_POOLED_SLOTS, _POOLED_CHUNK = 64, 1024
 _MOST_ADVISED_RANKS = 8
 # Enough recurrent-state snapshots for the first turns of two conversations, each followed by the
 # three requests for a title or tags that an agent client sends.
@@ -55,6 +57,8 @@ def fit(
     least = options.max_model_len or min(allowed, shortest)
     if options.max_num_seqs:
         plan, sizes = _measure(_with_slots(plan, options.max_num_seqs), models)
+    elif plan.pooling:
+        plan, sizes = _measure(_with_slots(plan, _POOLED_SLOTS), models)
     else:
         plan, sizes = _with_default_slots(plan, models, least if can_offload else 0)
     long = plan
@@ -94,7 +98,11 @@ def fit(
         if plan.integer_cache_contexts:
             note += f" It would be {plan.describe_integer_caches()}."
         plan = plan.with_note(note)
-    if slots > 1 and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len):
+    if (
+        slots > 1
+        and not plan.pooling
+        and plan.num_pages < 2 * plan.cache.pages_for(plan.max_model_len)
+    ):
         plan = plan.with_note(
             f"The slots share a cache of {capacity:,} tokens. "
             "When it is full, the youngest request waits."
@@ -166,6 +174,8 @@ def _unused(plan: Plan) -> int:
 def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offload: bool) -> Plan:
     """Return the plan with the longest context and prefill chunk that fitting should try."""
     limit, asked = model.context, options.max_model_len
+    if plan.limits.whole_prompts:
+        limit = min(limit, _LARGEST_CHUNK)
     context = asked or limit
     reason = ", the sliding window in its config" if limit == model.config.window else ""
     if context > limit:
@@ -185,11 +195,17 @@ def _with_context(plan: Plan, options: EngineOptions, model: Decoder, can_offloa
             "weights off the card."
         )
     chunk = options.max_num_batched_tokens or (_CPU_CHUNK if plan.device == "cpu" else _GPU_CHUNK)
+    if plan.pooling and not options.max_num_batched_tokens:
+        chunk = max(chunk, _POOLED_CHUNK)
     if min(chunk, context * (options.max_num_seqs or _MOST_SLOTS)) > _LARGEST_CHUNK:
         chunk = _LARGEST_CHUNK
         plan = plan.with_note(
             f"Prefill takes {chunk:,} tokens a step. More would only cost memory."
         )
+    if plan.limits.whole_prompts and chunk < context:
+        chunk = context
+        if options.max_num_batched_tokens:
+            plan = plan.with_note(f"A step takes {chunk:,} tokens, since a text cannot be split.")
     window = model.window if model.window < context else 0
     return plan.with_limits(context=context, chunk=chunk).with_cache(window=window)
 
@@ -281,7 +297,7 @@ def _with_snapshots(plan: Plan, size: int) -> Plan:
 
 def _with_ceiling(plan: Plan) -> Plan:
     card = recognize(plan.device_name)
-    if not card:
+    if not card or plan.pooling:
         return plan
     host_reads = plan.host_weights.bytes_per_token if plan.host_weights else 0
     nanoseconds = plan.bytes_per_token / card.gb_per_s

@@ -26,6 +26,9 @@ class Stepper:
         self._wake.set()
         return cancel
 
+    def wake(self) -> None:
+        self._wake.set()
+
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
