@@ -61,15 +61,15 @@ def test_a_model_is_pulled_listed_and_removed_with_its_packed_weights(hub, liste
 def test_a_model_that_cannot_run_is_not_pulled_and_says_why(hub, listed, capsys):
     from huggingface_hub import snapshot_download
 
-    edit_config(hub.folder, model_type="bert")
+    edit_config(hub.folder, model_type="t5")
     assert main(["models", "pull", MODEL]) == 3
     assert not any(file.endswith(".safetensors") for file in hub.downloads)
     snapshot_download(MODEL)
-    assert listed()[MODEL]["problem"] == "it is a 'bert' model, which xrun cannot run"
+    assert listed()[MODEL]["problem"] == "it is a 't5' model, which xrun cannot run"
     assert main(["models"]) == 0
     header, row = capsys.readouterr().out.splitlines()
     assert header.split() == ["MODEL", "SIZE", "PACKED", "RUNS"]
-    assert row[header.index("RUNS") :] == "no: it is a 'bert' model, which xrun cannot run"
+    assert row[header.index("RUNS") :] == "no: it is a 't5' model, which xrun cannot run"
     assert main(["models", "rm", "owner/modle", "-y"]) == 2
     assert f"Did you mean {MODEL}?" in capsys.readouterr().err
 

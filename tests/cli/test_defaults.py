@@ -42,7 +42,7 @@ def opened(monkeypatch):
     """The options and settings with which a command would open its model."""
     seen = []
 
-    def stop_there(options, settings, *_):
+    def stop_there(options, settings, *_, **more):
         seen.append((options, settings))
         raise ModelError("Far enough.")
 

@@ -114,7 +114,7 @@ def test_a_router_finds_presets_and_downloads_and_gives_other_names_the_default(
     ("file", "content", "is_listed"),
     [
         ("model.safetensors", b'{"model_type": "gemma3_text"}', True),
-        ("model.safetensors", b'{"model_type": "bert"}', False),
+        ("model.safetensors", b'{"model_type": "t5"}', False),
         ("model.safetensors", b'{"model_type": "qwen3", "dflash_config": {}}', False),
         ("model.safetensors", b"{", False),
         ("unet/model.safetensors", b"{}", False),

@@ -28,9 +28,16 @@ def open_llm(options: EngineOptions, terminal: Terminal, images: bool = False) -
 
 
 def open_to_generate(
-    options: EngineOptions, settings: Settings, terminal: Terminal, images: bool = False
+    options: EngineOptions,
+    settings: Settings,
+    terminal: Terminal,
+    images: bool = False,
+    may_embed: bool = False,
 ) -> "LLM":
+    """With `may_embed`, as for a server, the model may also be an embedder or a reranker."""
     llm = open_llm(options, terminal, images)
+    if may_embed and llm.plan.pooling:
+        return llm
     llm.plan.require_generation()
     warn_of_unread(settings, llm.tokenizer.template_reads, terminal)
     return llm

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from xrun.cli.defaults import COMMAND_LINE, Chosen, Origins, SavedDefaults, read_saved
-from xrun.cli.loading import open_llm, warn_of_unread
+from xrun.cli.loading import open_to_generate
 from xrun.cli.main import explain
 from xrun.cli.terminal import Terminal
 from xrun.devices.torchrun import torchrun_place
@@ -260,13 +260,6 @@ def _guard_arguments(
     return listener.family == socket.AF_UNIX or is_loopback(listener.getsockname()[0]), log, report
 
 
-def _open_with(spec: ServerSpec, terminal: Terminal, with_tower: bool) -> "LLM":
-    llm = open_llm(spec.engine, terminal, with_tower)
-    if not llm.plan.pooling:
-        warn_of_unread(spec.defaults, llm.tokenizer.template_reads, terminal)
-    return llm
-
-
 def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
     """Open the model with its vision tower if possible.
 
@@ -277,7 +270,7 @@ def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
         template = "{--language-model-only} leaves out what {--vision} loads. Drop one."
         raise UsageError(ErrorText(template))
     try:
-        return _open_with(spec, terminal, with_tower)
+        return open_to_generate(options, spec.defaults, terminal, with_tower, may_embed=True)
     except UsageError:
         if not (spec.caps_context and options.max_model_len):
             raise
@@ -286,7 +279,7 @@ def _open(spec: ServerSpec, terminal: Terminal) -> "LLM":
     except ModelError:
         if options.vision or not with_tower:
             raise
-    llm = _open_with(spec, terminal, with_tower=False)
+    llm = open_to_generate(options, spec.defaults, terminal, may_embed=True)
     terminal.warn("The vision tower cannot be loaded beside this model, so images will be refused.")
     return llm
 
